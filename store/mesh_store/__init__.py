@@ -1,0 +1,1 @@
+"""The object store daemon: one shared-memory arena beside each node manager."""
