@@ -1,0 +1,253 @@
+"""Exceptions on their way from a worker to whoever waits for the result.
+
+The envelope holds only plain values, so it always loads. Each exception of the chain is pickled
+on its own inside it, so one that will not travel costs only itself.
+"""
+
+from __future__ import annotations
+
+import builtins
+import os
+import pickle
+import reprlib
+from collections.abc import Sequence
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, NamedTuple
+
+from mesh import exceptions
+from mesh._serialization.diagnosis import failure_of
+from mesh._serialization.layout import Layout, loads
+from mesh._serialization.pickler import PROTOCOL
+from mesh._serialization.trip import Call
+from mesh._serialization.values import dump
+from mesh.exceptions import (
+    MeshSystemError,
+    TaskError,
+    UnserializableException,
+    _blank,
+    _essential_arguments,
+    _fields,
+    _fill,
+)
+
+# Exceptions of one chain, and innermost frames of each, that travel as objects. The text of the
+# traceback still shows the rest.
+CHAIN_MAX_LINKS = 16
+TRACEBACK_MAX_FRAMES = 64
+
+_VERSION = 1
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OWN_FOLDERS = tuple(os.path.join(_PACKAGE, name, "") for name in ("_core", "_serialization"))
+_BUILTIN_KINDS = ("ValueError", "TypeError", "RuntimeError", "ConnectionError", "TimeoutError")
+
+
+class _Link(NamedTuple):
+    """One exception of a chain. `cause` and `context` are positions in that chain."""
+
+    data: bytes | None
+    summary: str
+    frames: list[tuple[str, str, int]]
+    cause: int | None
+    context: int | None
+    suppress_context: bool
+
+
+def dumps_exception(
+    error: BaseException,
+    *,
+    function_name: str,
+    where: str,
+    pid: int,
+    ip: str,
+    actor_id: str | None = None,
+) -> tuple[bytes, Sequence[Any]]:
+    """Return what `loads_exception` reads, and the holders inside it. Never raises."""
+    holders: list[Any] = []
+    text = _format(error)
+    try:
+        links = [tuple(link) for link in _dump_chain(_original(error), holders)]
+    except Exception:
+        links = [tuple(_Link(None, _summary(error), [], None, None, False))]
+    envelope = (_VERSION, function_name, where, pid, ip, actor_id, text, links)
+    return pickle.dumps(envelope, PROTOCOL), holders or ()
+
+
+def loads_exception(data: bytes) -> BaseException:
+    """Return a new `TaskError` that is also of the original type, if it can be. Never raises."""
+    try:
+        version, *envelope = pickle.loads(data)
+        if version != _VERSION:
+            raise ValueError(f"it has format {version}, and this mesh reads format {_VERSION}")
+        function_name, where, pid, ip, actor_id, text, links = envelope
+        cause = _load_chain([_Link(*link) for link in links])
+    except Exception as failure:
+        return make_error("TaskError", f"A task failed, and its error is unreadable: {failure}")
+    plain = TaskError(function_name, text, cause, pid=pid, ip=ip, actor_id=actor_id)
+    plain._report = f"{function_name} failed in {where}:\n{text.rstrip()}"
+    if isinstance(cause, UnserializableException):
+        plain._report += f"\n{cause}"
+    error = plain.as_instanceof_cause()
+    _chain(error, cause.__cause__, cause.__context__, cause.__suppress_context__)
+    return error
+
+
+def make_error(
+    kind: str, message: str, actor_id: str | None = None, *, actor_init_failed: bool = False
+) -> BaseException:
+    """Return an error of the class named `kind` whose text is exactly `message`."""
+    if kind in _BUILTIN_KINDS:
+        builtin: BaseException = getattr(builtins, kind)(message)
+        return builtin
+    cls = getattr(exceptions, kind) if kind in exceptions.__all__ else MeshSystemError
+    error: BaseException
+    if cls is TaskError:
+        error = TaskError("", message, RuntimeError(message), actor_id=actor_id)
+        error._report = message
+        return error
+    if issubclass(cls, exceptions.ActorError):
+        error = _blank(cls)
+        exceptions.ActorError.__init__(error, actor_id, message, actor_init_failed)
+    elif issubclass(cls, exceptions.ObjectLostError):
+        error = cls("")
+    elif cls is exceptions.TaskCancelledError:
+        error = cls(None, message)
+    else:
+        error = cls(message)
+    error.args = (message,)
+    return error
+
+
+def _original(error: BaseException) -> BaseException:
+    """Look through the `TaskError` of a nested `get`."""
+    cause = vars(error).get("cause") if isinstance(error, TaskError) else None
+    return cause if isinstance(cause, BaseException) else error
+
+
+def _summary(error: BaseException) -> str:
+    try:
+        return f"{type(error).__qualname__}: {error}"
+    except Exception:
+        return type(error).__qualname__
+
+
+def _format(error: BaseException) -> str:
+    import traceback
+
+    try:
+        report = traceback.TracebackException.from_exception(error)
+        pending = [report]
+        while pending:
+            link = pending.pop()
+            link.stack[:] = [f for f in link.stack if not f.filename.startswith(_OWN_FOLDERS)]
+            pending += filter(None, (link.__cause__, link.__context__, *(link.exceptions or ())))
+        return "".join(report.format())
+    except Exception:  # The exception's own `__getattr__` or `__bool__` raised.
+        lines = [f'  File "{file}", line {n}, in {name}\n' for file, name, n in _frames(error)]
+        return f"Traceback (most recent call last):\n{''.join(lines)}{_summary(error)}\n"
+
+
+def _frames(error: BaseException) -> list[tuple[str, str, int]]:
+    frames = []
+    entry = error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        if not code.co_filename.startswith(_OWN_FOLDERS):
+            frames.append((code.co_filename, code.co_name, entry.tb_lineno or 0))
+        entry = entry.tb_next
+    return frames[-TRACEBACK_MAX_FRAMES:]
+
+
+def _dump_chain(first: BaseException, holders: list[Any]) -> list[_Link]:
+    chain, positions = [first], {id(first): 0}
+
+    def position(error: BaseException | None) -> int | None:
+        if error is not None and id(error) not in positions and len(chain) < CHAIN_MAX_LINKS:
+            positions[id(error)] = len(chain)
+            chain.append(error)
+        return positions.get(id(error))
+
+    links = []
+    for error in chain:  # It grows as causes are found.
+        ties = position(error.__cause__), position(error.__context__), error.__suppress_context__
+        links.append(_Link(_dump_one(error, holders), _summary(error), _frames(error), *ties))
+    return links
+
+
+def _dump_one(error: BaseException, holders: list[Any]) -> bytes | None:
+    """Pickle the error as it is or, if it would not load again, what can be saved of it."""
+    for prepare in (lambda error: error, _salvage):
+        with suppress(Exception):
+            dumped, held = dump(prepare(error))
+            data = dumped.to_bytes() if isinstance(dumped, Layout) else dumped
+            if isinstance(loads(data), BaseException):
+                holders += held
+                return data
+    return None
+
+
+def _salvage(value: Any) -> Any:
+    """Stand text in for whatever in an exception will not travel, bypassing its own pickling."""
+    if isinstance(value, BaseException):
+        arguments = _essential_arguments(value)
+        if arguments:
+            arguments = (arguments[0], [_salvage(member) for member in arguments[1]])
+        fields = {name: _or_text(field) for name, field in _fields(value).items()}
+        fields["args"] = arguments or tuple(map(_or_text, value.args))
+        return Call(_fill, Call(_blank, type(value), arguments), fields)
+    return value
+
+
+def _or_text(value: Any) -> Any:
+    if failure_of(value) is None:
+        with suppress(Exception):
+            dumped, _ = dump(value)
+            loads(dumped.to_bytes() if isinstance(dumped, Layout) else dumped)
+            return value
+    return reprlib.repr(value)
+
+
+def _load_chain(links: list[_Link]) -> BaseException:
+    chain = [_load_one(link) for link in links]
+    for error, link in zip(chain, links, strict=True):
+        cause, context = (None if at is None else chain[at] for at in (link.cause, link.context))
+        _chain(error, cause, context, link.suppress_context)
+    with suppress(Exception):
+        BaseException.with_traceback(chain[0], _traceback(links[0].frames))
+    return chain[0]
+
+
+def _load_one(link: _Link) -> BaseException:
+    reason = "it cannot be pickled"
+    if link.data is not None:
+        try:
+            error: BaseException = loads(link.data)
+            return error
+        except Exception as failure:
+            reason = f"it cannot be loaded here ({_summary(failure)})"
+    return UnserializableException(f"This stands in for {link.summary}, since {reason}.")
+
+
+def _chain(
+    error: BaseException,
+    cause: BaseException | None,
+    context: BaseException | None,
+    suppress_context: bool,
+) -> None:
+    object.__setattr__(error, "__cause__", cause)  # A frozen dataclass refuses plain assignment.
+    object.__setattr__(error, "__context__", context)
+    object.__setattr__(error, "__suppress_context__", suppress_context)
+
+
+def _traceback(frames: list[tuple[str, str, int]]) -> TracebackType | None:
+    if not frames:
+        return None
+    import tblib
+
+    entry = None
+    for file, name, line in reversed(frames):
+        code = {"co_filename": file, "co_name": name}
+        frame = {"f_globals": {}, "f_code": code, "f_lineno": line}
+        entry = {"tb_frame": frame, "tb_lineno": line, "tb_next": entry}
+    rebuilt: TracebackType = tblib.Traceback.from_dict(entry).as_traceback()
+    return rebuilt

@@ -1,0 +1,159 @@
+"""Chooses, once per type, how its instances are pickled.
+
+A reducer takes the value and the trip, and returns what `__reduce__` would, or NotImplemented to
+leave the value to pickle. A library's reducers are imported only once that library has been.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import marshal
+import sys
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+from mesh._serialization.classes import reduce_class
+from mesh._serialization.trip import Trip
+from mesh.exceptions import _blank, _essential_arguments, _fields, _fill
+
+Reducer = Callable[[Any, Trip], Any]
+
+# Types whose choice is remembered. Past it all are forgotten, so that dead classes can be freed.
+CHOICES_LIMIT = 1024
+
+chosen_reducers: dict[type, Reducer | None] = {}
+_registered: dict[type, Reducer] = {}
+
+
+def register_serializer(
+    cls: type, *, serializer: Callable[[Any], Any], deserializer: Callable[[Any], Any]
+) -> None:
+    """Send instances of exactly `cls` as `serializer(instance)`, to be read by `deserializer`.
+
+    This holds for what this process sends. The deserializer travels with each value, so receivers
+    need register nothing. A later registration replaces an earlier one.
+    """
+    if not isinstance(cls, type):
+        raise TypeError(f"register_serializer needs a class, not {cls!r}.")
+    for name, function in (("serializer", serializer), ("deserializer", deserializer)):
+        if not callable(function):
+            raise TypeError(f"The {name} for {cls.__name__} must be callable, not {function!r}.")
+    _registered[cls] = lambda value, trip: (deserializer, (serializer(value),))
+    chosen_reducers.pop(cls, None)
+
+
+def deregister_serializer(cls: type) -> None:
+    """Undo `register_serializer`. Does nothing if `cls` is not registered."""
+    _registered.pop(cls, None)
+    chosen_reducers.pop(cls, None)
+
+
+def choose_reducer(kind: type) -> Reducer | None:
+    if len(chosen_reducers) >= CHOICES_LIMIT:
+        chosen_reducers.clear()
+    reducer = chosen_reducers[kind] = _registered.get(kind) or _default_reducer(kind)
+    return reducer
+
+
+def _default_reducer(kind: type) -> Reducer | None:
+    if kind is FunctionType:
+        return _reduce_function
+    if kind is CodeType:
+        return _reduce_code
+    if issubclass(kind, type):
+        return reduce_class
+    if kind in copyreg.dispatch_table:
+        return None
+    if library_reducer := _library_reducer(kind):
+        return library_reducer
+    if issubclass(kind, BaseException) and not _pickles_itself(kind):
+        return reduce_exception
+    if _defines(kind, "__getattr__") and not _defines(kind, "__setstate__"):
+        return _reduce_forwarder
+    import cloudpickle
+
+    if reduce := cloudpickle.Pickler.dispatch_table.get(kind):
+        return lambda value, trip: reduce(value)
+    return None
+
+
+def _library_reducer(kind: type) -> Reducer | None:
+    def derives_from(module: str, *names: str) -> bool:
+        library = sys.modules.get(module)
+        return any(getattr(library, name, None) in kind.__mro__ for name in names)
+
+    if derives_from("numpy", "ndarray"):
+        from mesh._serialization import arrays
+
+        return arrays.reducer_for(kind)
+    if derives_from("pyarrow", "Array", "Buffer"):
+        from mesh._serialization import arrow
+
+        return arrow.reducer_for(kind)
+    if derives_from("torch", "Tensor"):
+        from mesh._serialization import tensors
+
+        return tensors.reducer_for(kind)
+    return None
+
+
+def _defines(kind: type, name: str) -> bool:
+    return any(name in vars(base) for base in kind.__mro__)
+
+
+def _pickles_itself(kind: type) -> bool:
+    return any(
+        name in vars(base)
+        for base in kind.__mro__
+        if base.__module__ != "builtins"
+        for name in ("__reduce__", "__reduce_ex__", "__setstate__")
+    )
+
+
+def _reduce_function(function: FunctionType, trip: Trip) -> Any:
+    name = function.__module__
+    # The functions that rebuild refs and arrays are in most pickles, and always importable.
+    if (
+        type(name) is str
+        and name.startswith("mesh.")
+        and getattr(sys.modules.get(name), function.__qualname__, None) is function
+    ):
+        return NotImplemented
+    return trip.reduce_definition(function)
+
+
+def _reduce_code(code: CodeType, trip: Trip) -> Any:
+    """Keep the file name, which cloudpickle may drop, so that tracebacks show source lines."""
+    try:
+        return marshal.loads, (marshal.dumps(code, 2),)  # Later formats vary with refcounts.
+    except ValueError:  # A tool has put live objects among the constants.
+        import cloudpickle
+
+        return cloudpickle.Pickler.dispatch_table[CodeType](code)
+
+
+def reduce_exception(error: BaseException, trip: Trip) -> Any:
+    """pickle would call the constructor with `args`, which is seldom what the constructor takes."""
+    return _blank, (type(error), _essential_arguments(error)), _fields(error), None, None, _fill
+
+
+def _reduce_forwarder(value: Any, trip: Trip) -> Any:
+    """pickle would ask the empty instance for `__setstate__`, and `__getattr__` would recurse."""
+    if type(value) in copyreg.dispatch_table:
+        return NotImplemented
+    reduced = value.__reduce_ex__(5)
+    if isinstance(reduced, tuple) and 3 <= len(reduced) <= 5 and reduced[2] is not None:
+        return (*reduced, None, None)[:5] + (_set_state,)  # noqa: RUF005
+    return reduced
+
+
+def _set_state(value: Any, state: Any) -> None:
+    if _defines(type(value), "__setstate__"):
+        value.__setstate__(state)
+        return
+    attributes, slots = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
+    if attributes:
+        object.__getattribute__(value, "__dict__").update(attributes)
+    for name, member in (slots or {}).items():
+        object.__setattr__(value, name, member)
