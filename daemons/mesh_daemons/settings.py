@@ -1,0 +1,43 @@
+"""What each daemon is told when it starts, by its command line or by the launcher."""
+
+from typing import NamedTuple
+
+from mesh._wire.limits import LINK_GRACE_S
+
+
+class GcsSettings(NamedTuple):
+    run_directory: str
+    host: str = ""  # To listen on, besides ipc; empty for ipc alone.
+    port: int = 0
+    database: str = ""  # Empty to keep the state in memory.
+    node_timeout_s: float = 30.0  # Silence after which a node is declared dead.
+
+
+class NodeSettings(NamedTuple):
+    run_directory: str
+    gcs_address: str
+    host: str = ""  # To listen on, besides ipc; empty for ipc alone.
+    port: int = 0
+    ip: str = ""  # How other nodes reach this one; by default, its address towards the GCS.
+    head: bool = False
+    num_cpus: float | None = None  # None for what the pool measures; likewise the next two.
+    num_gpus: float | None = None
+    memory: int | None = None
+    resources: dict[str, float] | None = None
+    labels: dict[str, str] | None = None
+    link_grace_s: float = LINK_GRACE_S
+
+
+class StoreSettings(NamedTuple):
+    run_directory: str
+    host: str = ""  # To listen on, besides ipc; empty for ipc alone.
+    port: int = 0
+    capacity: int | None = None  # Bytes; None for a share of the machine's memory.
+    spill_directory: str = ""  # Empty for a folder in the run directory.
+    link_grace_s: float = LINK_GRACE_S
+
+
+class PoolSettings(NamedTuple):
+    run_directory: str
+    cache_directory: str = ""  # For runtime environments; empty for a folder in the run directory.
+    memory_threshold: float = 0.95  # The share of memory in use at which a worker is killed.

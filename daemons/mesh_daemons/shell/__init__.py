@@ -1,0 +1,1 @@
+"""What every daemon shares: the loop around its state machine, its sockets, logs and CLI."""

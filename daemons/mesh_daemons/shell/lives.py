@@ -1,0 +1,141 @@
+"""A daemon's process: its lock, its signals, and one life after another until it is stopped."""
+
+import asyncio
+import fcntl
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+
+import uvloop
+
+from mesh._wire import addresses, channel
+from mesh._wire.codec import Encoder
+from mesh._wire.events import Stop
+from mesh._wire.ids import NODE_BYTES
+from mesh._wire.session import Attach, Attached
+from mesh_daemons.shell import log
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_FILES_WANTED = 1 << 20
+_FILES_CHECKED_S, _FILES_WARNED_AT = 5.0, 0.8  # Of the limit.
+
+
+class StartError(Exception):
+    """A daemon cannot start, for a reason that its message gives in full."""
+
+
+def serve(daemon: str, run_directory: str, life: Callable[[], Awaitable[Stop]]) -> int:
+    """Runs lives until one is final, or SIGTERM or SIGINT cancels it. Returns the exit code."""
+    try:
+        _lock(daemon, run_directory)
+        raise_file_limit()
+        # A daemon's tables hold no cycles, so scanning the old generation would only stall it.
+        gc.freeze()
+        gc.set_threshold(10_000, 10, 1 << 30)
+        stop = uvloop.run(_lives(life))
+    except (StartError, OSError) as error:
+        stop = Stop(str(error), again=False, failed=True)
+    except Exception as error:
+        log.error("crashed", exc_info=error)
+        stop = Stop(f"crashed with {error!r}", again=False, failed=True)
+    if stop.failed:
+        log.error("stopped", cause=stop.reason)
+        print(f"mesh-{daemon}: {stop.reason}", file=sys.stderr, flush=True)
+    else:
+        log.info("stopped", cause=stop.reason)
+    return int(stop.failed)
+
+
+async def _lives(life: Callable[[], Awaitable[Stop]]) -> Stop:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, task.cancel)
+    loop.call_later(_FILES_CHECKED_S, _watch_files)
+    try:
+        while (stop := await life()).again:
+            log.warning("starting again as a new node", cause=stop.reason)
+            gc.collect()
+            await asyncio.sleep(0.1)
+    except asyncio.CancelledError:
+        return Stop("it was told to stop", again=False)
+    return stop
+
+
+def _lock(daemon: str, run_directory: str) -> None:
+    """A second bind would steal a live socket's path in silence."""
+    os.makedirs(run_directory, mode=0o700, exist_ok=True)
+    status = os.stat(run_directory)
+    if status.st_uid != os.geteuid():
+        raise StartError(f"the run directory {run_directory} belongs to another user")
+    if status.st_mode & 0o077:
+        os.chmod(run_directory, 0o700)
+    descriptor = os.open(os.path.join(run_directory, f"{daemon}.lock"), os.O_CREAT | os.O_RDWR)
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        raise StartError(f"another mesh-{daemon} already runs in {run_directory}") from None
+
+
+def raise_file_limit() -> int:
+    """Takes as many file descriptors as this process may, and returns how many."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(
+        soft, _FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, _FILES_WANTED)
+    )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return wanted
+
+
+def _watch_files() -> None:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    try:
+        used = len(os.listdir("/proc/self/fd"))
+    except OSError:
+        used = limit
+    if used > limit * _FILES_WARNED_AT:
+        log.error("running out of file descriptors; raise `ulimit -n`", used=used, limit=limit)
+    asyncio.get_running_loop().call_later(_FILES_CHECKED_S, _watch_files)
+
+
+class Lifeline:
+    """What makes a store or pool part of a node: a connection whose end is the end of both."""
+
+    def __init__(self, stream: socket.socket, attached: Attached) -> None:
+        self._stream = stream
+        self.node = attached.session[:NODE_BYTES]
+        self.ip, self.cluster_address = attached.ip, attached.cluster_address
+
+    @classmethod
+    async def attach(cls, run_directory: str, role: str) -> "Lifeline":
+        """Waits for the node manager, for as long as it takes."""
+        loop, pause_s = asyncio.get_running_loop(), 0.001
+        while True:
+            stream = None
+            try:
+                stream = channel.connect(addresses.node_socket(run_directory))
+                stream.sendall(
+                    channel.framed(Encoder().encode([Attach(role, PYTHON, os.getpid())]))
+                )
+                stream.setblocking(False)
+                answers = channel.Reassembler().feed(await loop.sock_recv(stream, 1 << 16))
+                if answers and type(answers[0]) is Attached:
+                    return cls(stream, answers[0])
+            except OSError:
+                pass
+            if stream is not None:
+                stream.close()
+            await asyncio.sleep(pause_s)
+            pause_s = min(pause_s * 1.5, 0.25)
+
+    def tie(self, stop: Callable[[Stop], None]) -> None:
+        ended = Stop("its node manager has gone", again=True)
+        asyncio.get_running_loop().add_reader(self._stream.fileno(), stop, ended)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._stream.fileno())
+        self._stream.close()

@@ -1,0 +1,54 @@
+"""Structured logs: readable on a terminal, JSON elsewhere, and bounded on disk.
+
+structlog is imported by the first line that is logged, since it costs more than the rest of a start.
+"""
+
+import functools
+import sys
+from typing import Any
+
+LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40}
+FILE_BYTES, FILES_KEPT = 8 << 20, 2  # A full file is rotated, and the oldest removed.
+
+_daemon, _level, _path = "mesh", LEVELS["info"], ""
+
+
+def configure(daemon: str, level: str = "info", path: str = "") -> None:
+    """Logs go to the file at `path`, or else to standard error."""
+    global _daemon, _level, _path
+    _daemon, _level, _path = daemon, LEVELS[level], path
+    _logger.cache_clear()
+
+
+@functools.cache
+def _logger() -> Any:
+    import logging.handlers
+
+    import structlog
+
+    sink = logging.Logger(_daemon)
+    sink.addHandler(
+        logging.handlers.RotatingFileHandler(_path, "a", FILE_BYTES, FILES_KEPT, "utf-8")
+        if _path
+        else logging.StreamHandler()
+    )
+    for_people = not _path and sys.stderr.isatty()
+    plain_tracebacks = structlog.dev.plain_traceback  # The rich ones show locals: secrets too.
+    steps: list[Any] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        *(
+            [structlog.dev.ConsoleRenderer(exception_formatter=plain_tracebacks)]
+            if for_people
+            else [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+        ),
+    ]
+    return structlog.wrap_logger(sink, processors=steps).bind(daemon=_daemon)
+
+
+def _log(level: str, event: str, /, **fields: Any) -> None:
+    if LEVELS[level] >= _level:
+        getattr(_logger(), level)(event, **fields)
+
+
+debug, info, warning, error = (functools.partial(_log, level) for level in LEVELS)

@@ -1,0 +1,181 @@
+"""The thin loop around a state machine: receive what is waiting, step, persist, send."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mesh._wire.codec import Encoder, MalformedError
+from mesh._wire.events import SHELL, Dial, Forget, Lost, Stop
+from mesh._wire.keys import Keys
+from mesh._wire.limits import LINK_GRACE_S
+from mesh._wire.link import Links
+from mesh_daemons.shell import log
+from mesh_daemons.shell.local import LocalServer
+from mesh_daemons.shell.machine import Machine
+from mesh_daemons.shell.network import Network
+
+TICK_S = 0.1
+_LINGER_MS = 300  # For a daemon's last words.
+
+
+class Shell:
+    """Drives one machine for one life of its daemon. Make it inside the running loop.
+
+    Listen with `network.listen` and `local.listen`, add to `orders` whatever else the machine may
+    put in its outbox under `SHELL`, and feed in other news with `deliver`. Then await `run`.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        name: bytes,
+        keys: Keys | None = None,
+        *,
+        incarnation: int = 1,
+        grace_s: float = LINK_GRACE_S,
+        io_threads: int = 1,
+    ) -> None:
+        self._machine = machine
+        self._loop = asyncio.get_running_loop()
+        self._links = Links(name, incarnation, grace_s)
+        self._encoder = Encoder()
+        self._stopped: asyncio.Future[Stop] = self._loop.create_future()
+        self._step_is_due = False
+        self._heard: set[bytes] = set()
+        self._forgotten: list[bytes] = []
+        self._began_at = 0.0
+        self.network = Network(self._links, keys, self._on_frame, io_threads)
+        self.local = LocalServer(self.deliver)
+        self.persist: Callable[[], None] | None = (
+            None  # Runs after a step, before anything is sent.
+        )
+        self.orders: dict[type, Callable[[Any], None]] = {
+            Dial: lambda order: self.network.know(order.peer, order.address),
+            Forget: self._forget,
+            Stop: self.stop,
+        }
+        self.longest_step_s = 0.0
+        machine.now = time.monotonic()
+
+    async def run(self) -> Stop:
+        """Returns when the machine or `stop` ends this life. A failed step raises here."""
+        self._loop.set_exception_handler(self._on_error)
+        self._tick()
+        try:
+            return await self._stopped
+        finally:
+            stop = self._stopped
+            said = stop.done() and not stop.cancelled() and not stop.exception()
+            self.close(stop.result().reason if said else "the daemon is stopping")
+
+    def close(self, reason: str) -> None:
+        self._stopped.cancel()
+        self.local.close(reason)
+        self.network.close(_LINGER_MS)
+
+    def stop(self, order: Stop) -> None:
+        if not self._stopped.done():
+            self._stopped.set_result(order)
+
+    def deliver(self, sender: bytes, messages: Sequence[Any]) -> None:
+        if not self._step_is_due:
+            self._begin_step()
+        try:
+            self._machine.receive(sender, messages)
+        except Exception as error:
+            # A peer's messages cost only its link. Anything else is this daemon's own failure.
+            if sender == SHELL or type(messages[0]) is Lost:
+                raise
+            log.error("closed a link", peer=sender.hex(), exc_info=error)
+            reason = f"it sent {error}" if type(error) is MalformedError else f"it caused {error!r}"
+            if (channel := self.local.channels.get(sender)) is not None:
+                channel.fail(reason)
+            else:
+                self._links.fail(sender, reason)
+
+    def _begin_step(self) -> None:
+        self._step_is_due = True
+        self._machine.now = self._began_at = time.monotonic()
+        self._loop.call_soon(self._step)
+
+    def _on_frame(self, frame: bytes) -> None:
+        if not self._step_is_due:
+            self._begin_step()
+        try:
+            sender, messages = self._links.receive(frame, self._began_at)
+        except MalformedError:
+            return
+        self._deliver_events()
+        if messages:
+            self._heard.add(sender)
+            self.deliver(sender, messages)
+
+    def _deliver_events(self) -> None:
+        while self._links.events:
+            events, self._links.events = self._links.events, []
+            for peer, event in events:
+                if type(event) is Lost:
+                    self._forgotten.append(peer)
+                self.deliver(peer, [event])
+
+    def _tick(self) -> None:
+        if self._stopped.done():
+            return
+        self._loop.call_later(TICK_S, self._tick)
+        if not self._step_is_due:
+            self._begin_step()
+        self.network.tick(self._began_at)
+        self._links.tick(self._began_at)
+        self._deliver_events()
+        self._machine.tick()
+
+    def _step(self) -> None:
+        if self._stopped.done():
+            return
+        machine, links, channels = self._machine, self._links, self.local.channels
+        machine.step()
+        if self.persist is not None:
+            self.persist()
+        outbox = machine.outbox
+        orders = outbox.pop(SHELL, ())
+        for peer, messages in outbox.items():
+            if (channel := channels.get(peer)) is not None:
+                channel.send(messages, self._encoder)
+            elif not is_local(peer):
+                links.send(peer, messages, self._began_at)
+        outbox.clear()
+        self._step_is_due = False
+        for order in orders:
+            self.orders[type(order)](order)
+        if self._heard or links.frames or links.events or self._forgotten:
+            self._flush_links()
+        if (took_s := time.monotonic() - self._began_at) > self.longest_step_s:
+            self.longest_step_s = took_s
+
+    def _flush_links(self) -> None:
+        while self._heard:
+            self._links.return_credit(self._heard.pop())
+        frames, self._links.frames = self._links.frames, []
+        self.network.send(frames)
+        while self._forgotten:
+            self.network.forget(self._forgotten.pop())
+        self._deliver_events()
+
+    def _forget(self, order: Forget) -> None:
+        if (channel := self.local.channels.get(order.peer)) is not None:
+            channel.close(order.reason)
+        elif not is_local(order.peer):
+            self._links.forget(order.peer, order.reason)
+            self._forgotten.append(order.peer)
+
+    def _on_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if not self._stopped.done():
+            self._stopped.set_exception(
+                context.get("exception") or RuntimeError(context["message"])
+            )
+
+
+def is_local(peer: bytes) -> bool:
+    """Whether the name is one that `LocalServer` gave a channel. No link's name has 6 bytes."""
+    return len(peer) == 6

@@ -1,0 +1,70 @@
+"""The shape of a daemon's decisions: messages and time in, messages out."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mesh._wire.codec import MalformedError
+from mesh._wire.events import SHELL, Congested, Forget, Lost, Reachable, Restarted
+from mesh._wire.session import Detach, Reply, Request
+from mesh._wire.values import Fault
+
+# Messages by the name of the peer that they are for. Append at once: do not keep one of the lists.
+Outbox = defaultdict[bytes, list[Any]]
+Handler = Callable[[bytes, Any], None]
+
+
+class RefusalError(Exception):
+    """Raised by a verb, to answer its request with a fault."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.fault = Fault(kind, message)
+
+
+def ignore(sender: bytes, message: Any) -> None:
+    """The handler for news that a machine has no use for."""
+
+
+class Machine:
+    """A state machine with no socket, clock or randomness of its own.
+
+    Its shell sets `now`, calls `receive` for each batch that has arrived and `tick` about ten times
+    a second, then calls `step` once, and sends what is in `outbox`. A simulator does the same.
+    """
+
+    def __init__(self) -> None:
+        self.now = 0.0  # Monotonic seconds.
+        self.outbox: Outbox = defaultdict(list)
+        # What a Request may ask for. A verb takes keywords and returns plain data.
+        self.verbs: dict[str, Callable[..., Any]] = {}
+        self.handlers: dict[type, Handler] = {
+            Request: self.answer,
+            Detach: lambda peer, _: self.outbox[SHELL].append(Forget(peer, "it has left")),
+            **dict.fromkeys((Lost, Reachable, Restarted, Congested), ignore),
+        }
+
+    def receive(self, sender: bytes, messages: Sequence[Any]) -> None:
+        handlers = self.handlers
+        for message in messages:
+            handlers.get(type(message), _unexpected)(sender, message)
+
+    def tick(self) -> None:
+        """Acts on the passing of time."""
+
+    def step(self) -> None:
+        """Finishes what the messages and ticks since the last step began."""
+
+    def answer(self, sender: bytes, request: Request) -> None:
+        try:
+            verb = self.verbs.get(request.verb)
+            if verb is None:
+                raise RefusalError("ValueError", f"this daemon has no verb {request.verb!r}")
+            reply = Reply(request.request, verb(**request.arguments))
+        except RefusalError as refusal:
+            reply = Reply(request.request, None, refusal.fault)
+        self.outbox[sender].append(reply)
+
+
+def _unexpected(sender: bytes, message: Any) -> None:
+    raise MalformedError(f"a {type(message).__name__} message, which is not for this daemon")

@@ -1,0 +1,191 @@
+"""A daemon's ZeroMQ sockets: ROUTERs that it listens on, and a capped number of DEALERs.
+
+Frames for a peer go through a DEALER of our own if one is open, or else back through the ROUTER
+where the peer was last heard, or else through a new DEALER. Links repair whatever a change of route
+loses, so a DEALER can be closed at any time.
+"""
+
+import asyncio
+import errno
+from collections.abc import Callable
+
+import zmq
+
+from mesh._wire import sockets
+from mesh._wire.keys import Keys
+from mesh._wire.link import Links, sender_of
+from mesh._wire.sockets import Socket
+
+MOST_DEALERS = 128  # Two descriptors each. Opening another closes the least recently used.
+IDLE_S = 60.0  # An unused DEALER is closed after this long.
+REDIAL_S = 3.0  # A silent peer's route is replaced this often: TCP's own backoff is long.
+FRAMES_A_TURN = 256  # From one socket, before others are served.
+
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_MORE = int(zmq.SNDMORE) | _NOBLOCK
+
+
+class ListenError(OSError):
+    """A daemon cannot have the port or socket that it was told to listen on."""
+
+
+class _Route:
+    __slots__ = ("identity", "opened_at", "socket", "used_at")
+
+    def __init__(self, socket: Socket, identity: bytes, now: float) -> None:
+        self.socket, self.identity = socket, identity  # No identity on a DEALER.
+        self.opened_at = self.used_at = now
+
+
+class Network:
+    def __init__(
+        self, links: Links, keys: Keys | None, on_frame: Callable[[bytes], None], io_threads: int
+    ) -> None:
+        self._links, self._keys, self._on_frame = links, keys, on_frame
+        self._loop = asyncio.get_running_loop()
+        self._context: zmq.Context[Socket] = zmq.Context(io_threads)
+        self._readers: dict[Socket, Callable[[Socket], None]] = {}
+        self._addresses: dict[bytes, str] = {}
+        self._dealers: dict[bytes, _Route] = {}
+        self._callers: dict[bytes, _Route] = {}
+        self._now = 0.0
+        if keys is not None:
+            gate = self._context.socket(zmq.REP)
+            gate.bind("inproc://zeromq.zap.01")
+            self._watch(gate, self._admit)
+
+    def listen(self, address: str) -> str:
+        """Binds, and returns the address with its port filled in. TCP is never without CURVE."""
+        router = sockets.open_socket(self._context, zmq.ROUTER)
+        router.setsockopt(zmq.ROUTER_MANDATORY, 1)
+        if not address.startswith("ipc://"):
+            assert self._keys is not None, "a TCP port needs the cluster's keys"
+            self._keys.guard(router)
+        try:
+            router.bind(address)
+        except zmq.ZMQError as error:
+            router.close()
+            taken = error.errno == errno.EADDRINUSE
+            cause = "the port is taken by another program" if taken else zmq.strerror(error.errno)
+            raise ListenError(
+                f"cannot listen on {address.removeprefix('tcp://')}: {cause}"
+            ) from None
+        self._watch(router, self._read_router)
+        return router.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def know(self, peer: bytes, address: str) -> None:
+        self._addresses[peer] = address
+
+    def forget(self, peer: bytes) -> None:
+        self._addresses.pop(peer, None)
+        self._callers.pop(peer, None)
+        self._hang_up(peer)
+
+    def send(self, frames: list[tuple[bytes, bytes]]) -> None:
+        used = {self._send(peer, frame) for peer, frame in frames}
+        for socket in used:  # A send can swallow the edge that announces a frame.
+            if socket is not None and not socket.closed and self._has_frame(socket):
+                self._loop.call_soon(self._drain, socket)
+
+    def tick(self, now: float) -> None:
+        self._now = now
+        for peer, route in list(self._dealers.items()):
+            if now - route.used_at > IDLE_S or self._is_stale(peer, route):
+                self._hang_up(peer)
+
+    def close(self, linger_ms: int) -> None:
+        for socket in list(self._readers):
+            self._close(socket, linger_ms)
+        self._context.term()
+
+    def _is_stale(self, peer: bytes, route: _Route) -> bool:
+        silent_s = self._links.silent_s(peer, self._now)
+        # The longer the silence, the longer a new connection is given: the peer may just be slow.
+        return silent_s > REDIAL_S and self._now - route.opened_at > min(
+            max(REDIAL_S, silent_s / 2), 3 * REDIAL_S
+        )
+
+    def _send(self, peer: bytes, frame: bytes) -> Socket | None:
+        route = self._dealers.get(peer)
+        if route is None and (route := self._callers.get(peer)) is not None:
+            try:
+                if peer not in self._addresses or not self._is_stale(peer, route):
+                    route.socket.send(route.identity, _MORE)
+                    route.socket.send(frame, _NOBLOCK)
+                    return route.socket
+            except zmq.ZMQError:
+                pass  # It has hung up.
+            del self._callers[peer]
+            route = None
+        if route is None and (route := self._call(peer)) is None:
+            return None
+        route.used_at = self._now
+        try:
+            route.socket.send(frame, _NOBLOCK)
+        except zmq.Again:  # The peer refused the handshake, and ZeroMQ has given up on it.
+            self._hang_up(peer)
+        return route.socket
+
+    def _call(self, peer: bytes) -> _Route | None:
+        address = self._addresses.get(peer)
+        if not address:
+            return None
+        if len(self._dealers) >= MOST_DEALERS:
+            self._hang_up(min(self._dealers, key=lambda name: self._dealers[name].used_at))
+        try:
+            dealer = sockets.dial(self._context, address, self._keys)
+        except (ValueError, zmq.ZMQError):
+            return None  # The link tries again, and in the end reports the peer as unreachable.
+        self._watch(dealer, self._read_dealer)
+        route = self._dealers[peer] = _Route(dealer, b"", self._now)
+        return route
+
+    def _hang_up(self, peer: bytes) -> None:
+        if (route := self._dealers.pop(peer, None)) is not None:
+            self._close(route.socket, 100)
+
+    def _watch(self, socket: Socket, read: Callable[[Socket], None]) -> None:
+        self._readers[socket] = read
+        self._loop.add_reader(socket.fileno(), self._drain, socket)
+        self._loop.call_soon(self._drain, socket)
+
+    def _close(self, socket: Socket, linger_ms: int) -> None:
+        self._loop.remove_reader(socket.fileno())
+        del self._readers[socket]
+        socket.close(linger_ms)
+
+    @staticmethod
+    def _has_frame(socket: Socket) -> int:
+        return int(socket.get(_EVENTS)) & _POLLIN
+
+    def _drain(self, socket: Socket) -> None:
+        for _ in range(FRAMES_A_TURN):
+            if socket not in self._readers or not self._has_frame(socket):
+                return
+            self._readers[socket](socket)
+        self._loop.call_soon(self._drain, socket)
+
+    def _read_dealer(self, dealer: Socket) -> None:
+        self._on_frame(dealer.recv(_NOBLOCK))
+
+    def _read_router(self, router: Socket) -> None:
+        identity, frame = router.recv(_NOBLOCK), router.recv(_NOBLOCK)
+        if router.get(zmq.RCVMORE):
+            router.recv_multipart(_NOBLOCK)  # No member sends more parts.
+        elif not frame:
+            try:
+                router.send_multipart([identity, self._links.introduction()], _NOBLOCK)
+            except zmq.ZMQError:
+                return
+        elif peer := sender_of(frame):
+            route = self._callers.get(peer)
+            if route is None or route.identity != identity:
+                self._callers[peer] = _Route(router, identity, self._now)
+            self._on_frame(frame)
+
+    def _admit(self, gate: Socket) -> None:
+        """The ZAP handler: without one, CURVE admits whoever knows the server's public key."""
+        assert self._keys is not None
+        version, request, _, _, _, mechanism, *credentials = gate.recv_multipart()
+        member = mechanism == b"CURVE" and credentials == [self._keys.member]
+        gate.send_multipart([version, request, b"200" if member else b"400", b"", b"", b""])

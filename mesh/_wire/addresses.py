@@ -1,0 +1,74 @@
+"""Where daemons listen: the sockets in a node's run directory, and `host:port` on a network."""
+
+import os
+import socket
+
+GCS_PORT = 6379
+
+
+def node_socket(run_directory: str) -> str:
+    """The node manager's unix socket, for drivers and workers on its machine."""
+    return os.path.join(run_directory, "node.sock")
+
+
+def store_socket(run_directory: str) -> str:
+    return os.path.join(run_directory, "store.sock")
+
+
+def ipc(run_directory: str, daemon: str) -> str:
+    """A daemon's ZeroMQ address on its own machine."""
+    return f"ipc://{os.path.join(run_directory, daemon)}.ipc"
+
+
+def endpoint(address: str) -> str:
+    """The ZeroMQ address for `host:port`, a bare host (the GCS's usual port) or an ipc address."""
+    if address.startswith(("ipc://", "tcp://")):
+        return address
+    host, colon, port = address.strip().partition(":")
+    if not host or (colon and not (port.isdecimal() and 0 < int(port) < 65536)):
+        raise ValueError(f"{address!r} is not an address: expected host:port")
+    return f"tcp://{host}:{port or GCS_PORT}"
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    """Of a TCP address; ("", 0) for an ipc one."""
+    if address.startswith("ipc://") or not address:
+        return "", 0
+    host, _, port = endpoint(address).removeprefix("tcp://").rpartition(":")
+    return host, int(port)
+
+
+def own_ip(towards: str = "") -> str:
+    """This machine's address on the route to a host, or else on its default route."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((towards or "192.0.2.1", 9))  # Only chooses a route: nothing is sent.
+        except OSError:
+            return "127.0.0.1"
+        return str(probe.getsockname()[0])
+
+
+def diagnose(address: str) -> str:
+    """Why nothing answers at an address. ZeroMQ itself would go on trying in silence."""
+    host, port = host_and_port(address)
+    if not port:
+        return f"no daemon answers at {address}"
+    where = f"{host}:{port}"
+    try:
+        with socket.create_connection((host, port), timeout=1.5) as probe:
+            try:
+                greeting = probe.recv(1)
+            except OSError:
+                greeting = b""
+    except socket.gaierror:
+        return f"the host name {host!r} is not known"
+    except ConnectionRefusedError:
+        return f"nothing listens at {where}: check the address, and that the cluster is running"
+    except OSError as error:
+        return f"{where} cannot be reached ({error}): check the address and any firewall"
+    if greeting != b"\xff":
+        return f"what listens at {where} is not a mesh daemon: check the port"
+    return (
+        f"the daemon at {where} did not accept this process's secret, or is stalled: set "
+        "MESH_TOKEN to what `mesh token` prints on the head's machine"
+    )

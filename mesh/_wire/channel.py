@@ -1,0 +1,74 @@
+"""The framing between a daemon and a process on its machine, over a unix stream socket.
+
+The kernel already makes such a socket ordered and exact, and with no I/O thread on either side a
+message wakes one thread, where ZeroMQ wakes three. A connection opens with a greeting that carries
+the protocol version and file descriptors: the process's pidfd first, then any that its role has.
+After that, each frame is a length and one batch.
+"""
+
+import os
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from mesh._wire.codec import MalformedError, decode
+from mesh._wire.limits import FRAME_BYTES, PROTOCOL_VERSION
+
+GREETING = struct.Struct("<4sH")
+MAGIC = b"mesh"
+LENGTH = struct.Struct("<I")
+# Reads of this size stay below the point where malloc maps fresh pages for each.
+READ_BYTES = 120 << 10
+
+
+def connect(path: str, descriptors: Sequence[int] = ()) -> socket.socket:
+    """A blocking socket to a daemon on this machine, greeted. Linux only."""
+    channel = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    pidfd = os.pidfd_open(os.getpid())
+    try:
+        channel.setblocking(True)  # Whatever default timeout the user has set.
+        channel.connect(path)
+        socket.send_fds(channel, [GREETING.pack(MAGIC, PROTOCOL_VERSION)], [pidfd, *descriptors])
+    except BaseException:
+        channel.close()
+        raise
+    finally:
+        os.close(pidfd)
+    return channel
+
+
+def framed(batch: bytes) -> bytes:
+    return LENGTH.pack(len(batch)) + batch
+
+
+class Reassembler:
+    """Turns the bytes of a stream back into messages."""
+
+    __slots__ = ("_have", "_need", "_parts")
+
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+        self._have = self._need = 0
+
+    def feed(self, data: bytes) -> list[Any]:
+        if self._parts:
+            self._parts.append(data)
+            self._have += len(data)
+            if self._have < self._need:
+                return []
+            data, self._parts = b"".join(self._parts), []
+        messages: list[Any] = []
+        at, end = 0, len(data)
+        while at < end:
+            stop = at + 4
+            if stop <= end:
+                stop += LENGTH.unpack_from(data, at)[0]
+            if stop > end:
+                if stop - at > FRAME_BYTES:
+                    raise MalformedError(f"a frame of {stop - at:,} bytes, over {FRAME_BYTES:,}")
+                self._parts, self._have, self._need = [data[at:]], end - at, stop - at
+                break
+            messages += decode(data[at + 4 : stop])
+            at = stop
+        return messages

@@ -1,0 +1,93 @@
+"""What work asks of a node, and whether a node has it.
+
+A placement group's bundles are resources too. Bundle 2 of group `ab` with one CPU gives its node
+`CPU@ab` and `CPU@ab:2`, and the markers `bundle@ab` and `bundle@ab:2`, which draw work that needs
+no resources. Work in one bundle takes both spellings; work in any bundle takes only the first.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from mesh._wire.limits import UNITS
+
+# Resource names with amounts in `UNITS`, sorted. An amount of 0 asks only that the node has some.
+Shape = tuple[tuple[str, int], ...]
+# Label names with what each must be: "x", "!x", "in(x,y)" or "!in(x,y)".
+Selector = tuple[tuple[str, str], ...]
+
+BUNDLE = "bundle"
+NODE_ID_LABEL = "ray.io/node-id"
+ACCELERATOR_LABEL = "ray.io/accelerator-type"
+UNBOUNDED = 1 << 40
+
+
+class Demand(NamedTuple):
+    shape: Shape = ()
+    selector: Selector = ()
+    node: bytes = b""  # Affinity.
+    soft: bool = False  # With `node`: run elsewhere if it is dead or too small.
+    spill: bool = False  # With `soft`: also if it is busy.
+    spread: bool = False
+    group: bytes = b""  # The placement group that `shape` names.
+
+
+def to_shape(amounts: Mapping[str, float]) -> Shape:
+    return tuple(sorted((name, round(n * UNITS)) for name, n in amounts.items() if n))
+
+
+def to_amounts(shape: Iterable[tuple[str, int]]) -> dict[str, float]:
+    return {name: units / UNITS for name, units in shape}
+
+
+def in_group(shape: Shape, group: bytes, index: int, marker_units: int = 0) -> Shape:
+    """The shape, taken from one bundle of a group, or from any if `index` is negative."""
+    suffixes = [f"@{group.hex()}"] + ([f"@{group.hex()}:{index}"] if index >= 0 else [])
+    parts = [*((name, units) for name, units in shape if units), (BUNDLE, marker_units)]
+    return tuple(sorted((name + suffix, units) for name, units in parts for suffix in suffixes))
+
+
+def plain(shape: Iterable[tuple[str, int]]) -> Shape:
+    """The shape as the user asked for it, whichever bundle it comes from."""
+    amounts = {name.partition("@")[0]: units for name, units in shape if units}
+    amounts.pop(BUNDLE, None)
+    return tuple(amounts.items())
+
+
+def slots(shape: Shape, amounts: Mapping[str, int]) -> int:
+    """How many times the shape fits."""
+    count = UNBOUNDED
+    for name, units in shape:
+        have = amounts.get(name)
+        if have is None or 0 < units > have:
+            return 0
+        if units and have // units < count:
+            count = have // units
+    return count
+
+
+def adjust(amounts: dict[str, int], shape: Shape, times: int) -> None:
+    for name, units in shape:
+        if name in amounts:
+            amounts[name] += units * times
+
+
+def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
+    for label, rule in selector:
+        wanted = rule.removeprefix("!")
+        choices = [wanted]
+        if wanted.startswith("in(") and wanted.endswith(")"):
+            choices = [choice.strip() for choice in wanted[3:-1].split(",")]
+        if (labels.get(label) in choices) == rule.startswith("!"):
+            return False
+    return True
+
+
+def describe(shape: Iterable[tuple[str, int]]) -> str:
+    """For people: "2 CPU, 0.5 GPU"."""
+    words = [
+        f"{units / UNITS / (1 << 20):,.0f} MiB of memory"
+        if name == "memory"
+        else f"{units / UNITS:.10g} {name}"
+        for name, units in shape
+    ]
+    return ", ".join(words) or "no resources"

@@ -1,0 +1,221 @@
+"""Messages between node managers and the GCS.
+
+A link replays what the GCS had not acknowledged to its next incarnation, and the GCS persists
+before it acknowledges. So what a node says arrives at least once, and must be harmless twice.
+What the GCS says may be lost in a restart: a node then joins and subscribes again, and is told
+the current state of everything that it cares about.
+"""
+
+from typing import NamedTuple
+
+from mesh._wire.codec import message
+from mesh._wire.demand import Demand, Shape
+from mesh._wire.session import ActorSpec
+from mesh._wire.tasks import Submit
+from mesh._wire.values import Value
+
+PENDING, ALIVE, RESTARTING, DEAD = "PENDING_CREATION", "ALIVE", "RESTARTING", "DEAD"
+
+
+class NodeInfo(NamedTuple):
+    """What stays the same throughout a node's life."""
+
+    node: bytes
+    address: str
+    store_address: str
+    ip: str
+    hostname: str
+    run_directory: str
+    head: bool
+    resources: dict[str, int]
+    labels: dict[str, str]
+
+
+class Load(NamedTuple):
+    free: dict[str, int]
+    spare: dict[str, int]  # Not held by actors or groups: what will be free when tasks end.
+    store_free: int = 0
+    closed: str = ""  # Why the node takes no new work, if it does not.
+    idle: bool = False
+    waiting: tuple[tuple[Demand, int], ...] = ()  # Its backlog, by demand.
+
+
+@message(90)
+class Join(NamedTuple):
+    info: NodeInfo
+    python: str
+    load: Load
+    view: int  # The last version seen; negative for a newcomer.
+    groups: tuple[tuple[bytes, int], ...]  # Each reservation here: group and round.
+
+
+@message(91)
+class Heartbeat(NamedTuple):
+    view: int  # Also the credit for the next View.
+    load: Load | None = None  # If it has changed.
+    unreachable: tuple[bytes, ...] = ()  # Peers that have been so for too long.
+
+
+@message(92)
+class View(NamedTuple):
+    version: int
+    deaths: tuple[tuple[bytes, str], ...]  # Since the node's last version, with causes.
+    alone: bool
+
+
+@message(93)
+class Evicted(NamedTuple):
+    reason: str
+    final: bool  # Joining again as a new node would not help.
+
+
+@message(94)
+class Leave(NamedTuple):
+    reason: str
+
+
+@message(95)
+class Drain(NamedTuple):
+    reason: str
+    deadline_s: float  # Leave after this long even if still in use; 0 for never.
+
+
+@message(96)
+class FindNodes(NamedTuple):
+    demand: Demand
+
+
+@message(97)
+class Offer(NamedTuple):
+    """A sample of the other nodes that are large enough, free ones first."""
+
+    demand: Demand
+    nodes: tuple[tuple[NodeInfo, Load], ...]
+
+
+@message(98)
+class LookUp(NamedTuple):
+    node: bytes
+
+
+@message(99)
+class Found(NamedTuple):
+    node: bytes
+    info: NodeInfo | None  # None if it is dead or never was.
+
+
+@message(100)
+class JobStarted(NamedTuple):
+    job: bytes
+    namespace: str
+    pid: int
+    entrypoint: str
+
+
+@message(101)
+class DriverEnded(NamedTuple):
+    job: bytes
+
+
+@message(102)
+class JobEnded(NamedTuple):
+    """To subscribers: the driver and every detached actor of the job are gone."""
+
+    job: bytes
+
+
+JOB, ACTOR, GROUP = range(3)
+
+
+@message(103)
+class Subscribe(NamedTuple):
+    """Asks for the newest state of a job, actor or group, now and whenever it changes."""
+
+    kind: int
+    subject: bytes
+    wanted: bool = True
+
+
+@message(104)
+class RegisterActor(NamedTuple):
+    request: int
+    spec: ActorSpec
+    creation: Submit | None  # Only of a detached actor: another's stays at its home.
+
+
+@message(105)
+class PlaceActor(NamedTuple):
+    """Start this life of the actor somewhere. May be repeated."""
+
+    actor: bytes
+    restart: int
+    creation: Submit | None
+
+
+@message(106)
+class ActorStarted(NamedTuple):
+    actor: bytes
+    restart: int
+    node: bytes
+
+
+@message(107)
+class ActorExited(NamedTuple):
+    actor: bytes
+    restart: int
+    cause: Value
+    final: bool
+
+
+@message(108)
+class ActorReleased(NamedTuple):
+    """From an actor's home: no handle to it is left."""
+
+    actor: bytes
+
+
+@message(109)
+class ActorUnknown(NamedTuple):
+    """To an actor's home. If its registration is not on the way, the home says ActorReleased."""
+
+    actor: bytes
+
+
+@message(110)
+class ActorUpdate(NamedTuple):
+    actor: bytes
+    state: str
+    restart: int
+    node: bytes
+    cause: Value | None  # Of the last death.
+
+
+@message(111)
+class Prepare(NamedTuple):
+    group: bytes
+    round: int  # Numbers the tries at placing the group's bundles.
+    bundles: tuple[tuple[int, Shape], ...]
+    patience_s: float  # How long to wait for running tasks to make room.
+
+
+@message(112)
+class Prepared(NamedTuple):
+    group: bytes
+    round: int
+    success: bool
+
+
+@message(113)
+class Settle(NamedTuple):
+    """Commits or releases what one round prepared."""
+
+    group: bytes
+    round: int
+    commit: bool
+
+
+@message(114)
+class GroupRemoved(NamedTuple):
+    """To subscribers."""
+
+    group: bytes

@@ -1,0 +1,53 @@
+"""What a shell and the state machine inside it tell each other. None of it crosses a wire.
+
+Events reach a machine as if their peer had sent them. Orders are put in the outbox under `SHELL`,
+and are carried out after the step's messages are handed to their links.
+"""
+
+from typing import NamedTuple
+
+SHELL = b""
+
+
+class Lost(NamedTuple):
+    """Event: nothing more will come from this peer, nor reach it."""
+
+    reason: str
+
+
+class Reachable(NamedTuple):
+    """Event: the link has been silent past its grace time, or has healed. Nothing is discarded."""
+
+    reachable: bool
+
+
+class Restarted(NamedTuple):
+    """Event: the peer is a new incarnation. What the old one had not acknowledged is sent again."""
+
+
+class Congested(NamedTuple):
+    """Event: more than `CONGESTED_BYTES` wait for this peer, or no longer do."""
+
+    congested: bool
+
+
+class Dial(NamedTuple):
+    """Order: this is where the peer listens. Without one, only a peer that called is answered."""
+
+    peer: bytes
+    address: str
+
+
+class Forget(NamedTuple):
+    """Order: drop the peer and what waits for it, and refuse it from now on. No Lost follows."""
+
+    peer: bytes
+    reason: str
+
+
+class Stop(NamedTuple):
+    """Order: end this life of the daemon."""
+
+    reason: str
+    again: bool  # Begin another.
+    failed: bool = False

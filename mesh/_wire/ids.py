@@ -1,0 +1,61 @@
+"""Ids, which say where their record lives.
+
+    node      8 bytes   random, new in each life of a node
+    session  12 bytes   node + a number; a job's id is its driver's session id
+    task     24 bytes   session + a counter + index 0
+    object   24 bytes   its task's id with the index of the return or yielded item
+
+So a task's id is also the id of its first return, an actor's id is that of its creation, and the
+first 8 bytes of each name its home.
+"""
+
+import itertools
+from collections.abc import Callable
+
+NODE_BYTES, SESSION_BYTES, TASK_BYTES, ID_BYTES = 8, 12, 20, 24
+_INDEX_BYTES = ID_BYTES - TASK_BYTES
+_FIRST_INDEX = bytes(_INDEX_BYTES)
+
+# The link names of daemons. A node manager goes by its node's id.
+GCS = b"gcs"
+
+
+def store_of(node: bytes) -> bytes:
+    return b"s" + node
+
+
+def pool_of(node: bytes) -> bytes:
+    return b"p" + node
+
+
+def minter(session: bytes) -> Callable[[], bytes]:
+    """A thread-safe source of new task and object ids."""
+    step = 1 << 8 * _INDEX_BYTES
+    first = (int.from_bytes(session) << 8 * (ID_BYTES - SESSION_BYTES)) + step
+    return map(int.to_bytes, itertools.count(first, step), itertools.repeat(ID_BYTES)).__next__
+
+
+def indexed(task: bytes, index: int) -> bytes:
+    return task[:TASK_BYTES] + index.to_bytes(_INDEX_BYTES)
+
+
+def index_of(object_id: bytes) -> int:
+    return int.from_bytes(object_id[TASK_BYTES:])
+
+
+def task_of(object_id: bytes) -> bytes:
+    return object_id[:TASK_BYTES] + _FIRST_INDEX
+
+
+def copy_name(object_id: bytes, attempt: int) -> bytes:
+    """Names the bytes that one attempt made: two attempts may make different ones."""
+    return object_id + attempt.to_bytes(4)
+
+
+def object_of(copy: bytes) -> bytes:
+    return copy[:ID_BYTES]
+
+
+def short(node_or_id: bytes) -> str:
+    """A node, or the home of an id, as messages for people name it."""
+    return node_or_id[:4].hex()

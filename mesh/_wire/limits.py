@@ -1,0 +1,36 @@
+"""Limits that more than one process must agree on. `docs/limits.md` lists them for users."""
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+# Raised with every change to a message. Peers of another version are refused, and told so.
+PROTOCOL_VERSION = 1
+
+# Values up to this size travel inside messages; larger ones go through the store.
+INLINE_BYTES = 100 * KIB
+
+# The largest encoded batch. A peer that sends more loses its link.
+FRAME_BYTES = 64 * MIB
+
+# A sender splits batches above this size, so that one frame never stalls a loop for long.
+BATCH_BYTES = 1 * MIB
+
+# Unacknowledged bytes on one link. Further frames wait at the sender.
+LINK_CREDIT_BYTES = 16 * MIB
+
+# Bytes waiting for one peer at which its sender is told to hold back what can wait or be dropped.
+CONGESTED_BYTES = 4 * MIB
+
+# Silence on a link with unacknowledged frames, after which the peer counts as unreachable.
+LINK_GRACE_S = 10.0
+
+# How long a newcomer waits for a first answer before it reports why none came.
+CONNECT_TIMEOUT_S = 6.0
+
+# One piece of a large value between a remote driver and its node's store.
+CHUNK_BYTES = 1 * MIB
+
+# A detached actor's class and arguments, which the GCS keeps. More is refused at the call.
+DETACHED_BYTES = 16 * MIB
+
+# Resources are fixed-point: this many units make one CPU, one GPU or one byte.
+UNITS = 10_000

@@ -1,0 +1,87 @@
+"""Messages between node managers, besides those in `tasks`."""
+
+from typing import NamedTuple
+
+from mesh._wire.codec import message
+from mesh._wire.directory import NodeInfo
+from mesh._wire.store import Source
+from mesh._wire.values import Value
+
+
+@message(130)
+class Hello(NamedTuple):
+    """A node's first message to a peer, so that the peer needs no GCS to answer."""
+
+    info: NodeInfo
+
+
+@message(131)
+class Ping(NamedTuple):
+    """Gives a link something to acknowledge, so that its silence means something."""
+
+
+@message(132)
+class Borrow(NamedTuple):
+    """To an object's home: this node holds it."""
+
+    object: bytes
+
+
+@message(133)
+class Borrowed(NamedTuple):
+    object: bytes
+
+
+@message(134)
+class Unborrow(NamedTuple):
+    object: bytes
+
+
+@message(135)
+class Confirm(NamedTuple):
+    """Follows a message with refs. Answer once their homes know of any holds that it caused."""
+
+    token: int
+    objects: tuple[bytes, ...]
+
+
+@message(136)
+class Confirmed(NamedTuple):
+    token: int
+
+
+@message(137)
+class Locate(NamedTuple):
+    """To an object's home: send Located once it has a value."""
+
+    object: bytes
+    copy: bytes = b""  # A copy that could not be fetched,
+    missing: tuple[bytes, ...] = ()  # and the nodes that said that they lack it.
+
+
+@message(138)
+class Located(NamedTuple):
+    object: bytes
+    value: Value
+    sources: tuple[Source, ...]
+
+
+@message(139)
+class CopyAdded(NamedTuple):
+    """To an object's home."""
+
+    copy: bytes
+
+
+@message(140)
+class DropCopy(NamedTuple):
+    """From an object's home."""
+
+    copy: bytes
+
+
+@message(141)
+class Evacuate(NamedTuple):
+    """From a draining node to an object's home: keep a copy elsewhere, then send DropCopy."""
+
+    copy: bytes

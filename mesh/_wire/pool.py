@@ -1,0 +1,69 @@
+"""Messages between a node manager and its worker pool."""
+
+from typing import NamedTuple
+
+from mesh._wire.codec import message
+
+
+class Environment(NamedTuple):
+    """All that a worker needs to match its job. Equal bytes may share a worker."""
+
+    runtime_env: str = "{}"  # JSON, checked, with local folders replaced by package addresses.
+    import_paths: tuple[str, ...] = ()  # The driver's, for nodes that share its files.
+    directory: str = ""  # The driver's, likewise.
+    namespace: str = ""
+    as_ray: bool = False
+
+
+@message(70)
+class PoolReport(NamedTuple):
+    """The pool's first message, then one a second: the machine as its workers find it."""
+
+    cpus: float
+    memory: int
+    memory_used: int
+    devices: tuple[str, ...]  # GPUs, as CUDA_VISIBLE_DEVICES names them; empty if none are found.
+    accelerator: str
+
+
+@message(71)
+class StartWorker(NamedTuple):
+    """Always answered in the end by one WorkerExited."""
+
+    worker: bytes
+    job: bytes
+    environment: bytes
+    devices: tuple[str, ...]  # Its GPUs. If empty, CUDA_VISIBLE_DEVICES is left as it is.
+    threads: int  # For BLAS and OpenMP, unless the user has set theirs.
+
+
+@message(72)
+class KillWorker(NamedTuple):
+    worker: bytes
+    after_s: float = 0.0  # Time that it gets to exit by itself.
+
+
+@message(73)
+class WorkerExited(NamedTuple):
+    """Follows all of the worker's output. Its process group has been killed."""
+
+    worker: bytes
+    cause: str  # "was killed by SIGSEGV", "exited with code 1".
+    last_output: str
+    setup_error: str = ""  # If its environment could not be built: why, with installers' output.
+
+
+@message(74)
+class WorkerOutput(NamedTuple):
+    worker: bytes
+    stream: int  # 1 or 2.
+    lines: tuple[str, ...]
+
+
+@message(75)
+class MemoryShort(NamedTuple):
+    """The machine is nearly out of memory: the node chooses a worker to kill."""
+
+    used: int
+    total: int
+    workers: dict[bytes, int]  # Bytes that each worker has to itself.

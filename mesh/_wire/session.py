@@ -1,0 +1,154 @@
+"""Messages between a driver or worker and its node manager, besides those in `tasks`."""
+
+from typing import Any, NamedTuple
+
+from mesh._wire.codec import message
+from mesh._wire.tasks import Abort, Consumed, Submit
+from mesh._wire.values import Fault, Value
+
+DRIVER, WORKER, OBSERVER, STORE, POOL = "driver", "worker", "observer", "store", "pool"
+
+
+@message(20)
+class Attach(NamedTuple):
+    """The first message. An observer only asks questions; a store or pool only stays connected."""
+
+    role: str
+    python: str
+    pid: int
+    worker: bytes = b""  # The id that the node gave the pool for this worker.
+    namespace: str = ""
+    entrypoint: str = ""
+
+
+@message(21)
+class Attached(NamedTuple):
+    session: bytes
+    ip: str
+    cluster_address: str
+
+
+@message(22)
+class Refused(NamedTuple):
+    """The last message: why the node will not serve this session."""
+
+    reason: str
+
+
+@message(23)
+class Detach(NamedTuple):
+    """A remote driver's last message. A local process just closes its socket."""
+
+
+@message(24)
+class Put(NamedTuple):
+    object: bytes
+    value: Value
+    code: bool = False  # A function: it never keeps a node from being idle.
+
+
+@message(25)
+class Hold(NamedTuple):
+    objects: tuple[bytes, ...]
+
+
+@message(26)
+class Release(NamedTuple):
+    objects: tuple[bytes, ...]
+
+
+@message(27)
+class Keep(NamedTuple):
+    """Hold these until the job ends: the user has pickled them."""
+
+    objects: tuple[bytes, ...]
+
+
+@message(28)
+class Watch(NamedTuple):
+    """Asks for a Ready for each. With `fetch`, not before its copy is in this node's store."""
+
+    objects: tuple[bytes, ...]
+    fetch: bool
+
+
+@message(29)
+class Ready(NamedTuple):
+    object: bytes
+    value: Value
+
+
+@message(30)
+class Blocked(NamedTuple):
+    """The worker's task has begun, or ceased, to wait in `get` or `wait`."""
+
+    blocked: bool
+    on: tuple[bytes, ...] = ()  # A few of the objects.
+
+
+@message(31)
+class Leaving(NamedTuple):
+    """The worker's actor is about to exit, for good."""
+
+    reason: str
+
+
+class ActorSpec(NamedTuple):
+    actor: bytes
+    class_name: str
+    job: bytes
+    name: str
+    namespace: str
+    detached: bool
+    restarts: int  # Negative for no limit.
+    creator: bytes  # The actor that it ends with, if any.
+    description: bytes  # For the SDK alone: what a handle knows of the class.
+
+
+@message(32)
+class CreateActor(NamedTuple):
+    request: int  # 0 if no Reply is wanted.
+    spec: ActorSpec
+    creation: Submit
+
+
+@message(33)
+class Request(NamedTuple):
+    """A question or order off the hot path. A node relays it if `to` names another daemon."""
+
+    request: int
+    to: bytes
+    verb: str
+    arguments: dict[str, Any]
+
+
+@message(34)
+class Reply(NamedTuple):
+    request: int
+    result: Any = None
+    fault: Fault | None = None
+
+
+@message(35)
+class Output(NamedTuple):
+    job: bytes
+    source: str  # Who printed it, as the driver shows it; empty for a notice from mesh.
+    stream: int  # 1 or 2.
+    lines: tuple[str, ...]
+
+
+@message(36)
+class Pressure(NamedTuple):
+    """How full the node is. Sent when it changes."""
+
+    inline_bytes: int  # The largest value to send inline.
+    refusal: str  # If not empty, why `remote()` must raise.
+
+
+@message(37)
+class Quit(NamedTuple):
+    """Tells a worker to clean up and exit."""
+
+
+# These reach a session on its side channel, which a thread reads while user code runs.
+ASIDE = frozenset({Abort, Consumed, Output, Pressure, Quit})

@@ -1,0 +1,36 @@
+"""ZeroMQ sockets with the options that links rely on."""
+
+import zmq
+
+from mesh._wire.keys import Keys
+from mesh._wire.limits import FRAME_BYTES
+
+Socket = zmq.Socket[bytes]
+
+
+def open_socket(context: "zmq.Context[Socket]", kind: int) -> Socket:
+    socket = context.socket(kind)
+    # Credit bounds the queues. A high-water mark would drop frames, or block.
+    socket.setsockopt(zmq.SNDHWM, 0)
+    socket.setsockopt(zmq.RCVHWM, 0)
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.MAXMSGSIZE, FRAME_BYTES)
+    socket.setsockopt(zmq.BACKLOG, 4096)
+    socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # Frees the descriptors of hosts that vanished.
+    socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 60)
+    return socket
+
+
+def dial(context: "zmq.Context[Socket]", address: str, keys: Keys | None) -> Socket:
+    socket = open_socket(context, zmq.DEALER)
+    local = address.startswith("ipc://")
+    socket.setsockopt(zmq.RECONNECT_IVL, 2 if local else 50)
+    socket.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
+    if keys is not None and not local:
+        keys.present(socket)
+    try:
+        socket.connect(address)
+    except zmq.ZMQError as error:
+        socket.close()
+        raise ValueError(f"{address!r} is not an address: {error}") from None
+    return socket
