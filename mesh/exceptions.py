@@ -135,7 +135,7 @@ class TaskError(MeshError):
         try:
             both = _blank_with_cause(type(cause), _essential_arguments(cause))
             own = {"cause": cause, "_report": self._report, "args": cause.args}
-            fields = vars(self) | _fields(cause) | own
+            fields: dict[str, Any] = vars(self) | _fields(cause) | own
             if "__notes__" in fields:
                 fields["__notes__"] = list(fields["__notes__"])
             return _fill(both, fields)

@@ -7,10 +7,10 @@ import reprlib
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple, TextIO
 
+from mesh._serialization.classes import global_names
 from mesh._serialization.pickler import PROTOCOL, Pickler
 
 # Steps followed into a value. Each one pickles what lies below it; past this the path just ends.
@@ -174,7 +174,8 @@ def _instance_parts(value: Any) -> Iterator[_Part]:
             reduced = value.__reduce_ex__(PROTOCOL)
     finally:
         probe.abandon()
-    _, arguments, state, items, entries = islice((*reduced, None, None, None), 5)
+    padded: list[Any] = [*reduced, None, None, None]
+    _, arguments, state, items, entries = padded[:5]
     for piece in state if type(state) is tuple else (state,):
         yield from _attributes(piece) if type(piece) is dict else [_Part("", "", piece)]
     yield from _items(value if isinstance(value, tuple) else items or ())
@@ -226,14 +227,3 @@ def inspect_serializability(
     search([base_obj], (), name)
     print(_ADVICE, file=print_file)
     return False, found
-
-
-def global_names(code: CodeType) -> Iterator[str]:
-    import dis
-
-    for instruction in dis.get_instructions(code):
-        if instruction.opname.endswith("_GLOBAL"):
-            yield instruction.argval
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from global_names(constant)

@@ -16,7 +16,6 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from mesh import exceptions
-from mesh._serialization.diagnosis import failure_of
 from mesh._serialization.layout import Layout, loads
 from mesh._serialization.pickler import PROTOCOL
 from mesh._serialization.trip import Call
@@ -106,8 +105,8 @@ def make_error(
         error._report = message
         return error
     if issubclass(cls, exceptions.ActorError):
-        error = _blank(cls)
-        exceptions.ActorError.__init__(error, actor_id, message, actor_init_failed)
+        fields = _fields(exceptions.ActorError(actor_id, message, actor_init_failed))
+        error = _fill(_blank(cls), fields)
     elif issubclass(cls, exceptions.ObjectLostError):
         error = cls("")
     elif cls is exceptions.TaskCancelledError:
@@ -176,35 +175,38 @@ def _dump_chain(first: BaseException, holders: list[Any]) -> list[_Link]:
 
 def _dump_one(error: BaseException, holders: list[Any]) -> bytes | None:
     """Pickle the error as it is or, if it would not load again, what can be saved of it."""
-    for prepare in (lambda error: error, _salvage):
+    for salvage in (False, True):
         with suppress(Exception):
-            dumped, held = dump(prepare(error))
-            data = dumped.to_bytes() if isinstance(dumped, Layout) else dumped
-            if isinstance(loads(data), BaseException):
+            data, held, twin = _rehearse(_salvage(error) if salvage else error)
+            if isinstance(twin, BaseException):
                 holders += held
                 return data
     return None
 
 
-def _salvage(value: Any) -> Any:
+def _rehearse(value: Any) -> tuple[bytes, Sequence[Any], Any]:
+    """Return the value's bytes, its holders, and what those bytes load as."""
+    dumped, holders = dump(value)
+    data = dumped.to_bytes() if isinstance(dumped, Layout) else dumped
+    return data, holders, loads(data)
+
+
+def _salvage(error: BaseException) -> Call:
     """Stand text in for whatever in an exception will not travel, bypassing its own pickling."""
-    if isinstance(value, BaseException):
-        arguments = _essential_arguments(value)
-        if arguments:
-            arguments = (arguments[0], [_salvage(member) for member in arguments[1]])
-        fields = {name: _or_text(field) for name, field in _fields(value).items()}
-        fields["args"] = arguments or tuple(map(_or_text, value.args))
-        return Call(_fill, Call(_blank, type(value), arguments), fields)
-    return value
+    arguments = _essential_arguments(error)
+    if arguments:
+        arguments = (arguments[0], [_salvage(member) for member in arguments[1]])
+    fields = {name: _or_text(field) for name, field in _fields(error).items()}
+    fields["args"] = arguments or tuple(map(_or_text, error.args))
+    return Call(_fill, Call(_blank, type(error), arguments), fields)
 
 
 def _or_text(value: Any) -> Any:
-    if failure_of(value) is None:
-        with suppress(Exception):
-            dumped, _ = dump(value)
-            loads(dumped.to_bytes() if isinstance(dumped, Layout) else dumped)
-            return value
-    return reprlib.repr(value)
+    try:
+        _rehearse(value)
+    except Exception:
+        return reprlib.repr(value)
+    return value
 
 
 def _load_chain(links: list[_Link]) -> BaseException:

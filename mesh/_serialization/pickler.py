@@ -70,7 +70,7 @@ class Pickler(pickle.Pickler):
             _current.trip = self.trip.outer
             self.trip = None
 
-    def finish(self) -> tuple[bytes | Layout, Sequence[Any]]:
+    def finish(self, all_private: bool) -> tuple[bytes | Layout, Sequence[Any]]:
         """Return what was dumped and the holders in it."""
         trip, chunks = self.trip, self.chunks
         self.abandon()
@@ -78,5 +78,5 @@ class Pickler(pickle.Pickler):
         if len(chunks) == 1 and not self.buffers:
             return chunks[0], holders
         private = trip.private if trip else ()
-        buffers = [(buffer.raw(), id(buffer) in private) for buffer in self.buffers]
+        buffers = [(buffer.raw(), all_private or id(buffer) in private) for buffer in self.buffers]
         return lay_out(chunks, buffers), holders

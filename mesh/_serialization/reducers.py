@@ -10,7 +10,7 @@ import copyreg
 import marshal
 import sys
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 from mesh._serialization.classes import reduce_class
@@ -103,11 +103,12 @@ def _defines(kind: type, name: str) -> bool:
 
 
 def _pickles_itself(kind: type) -> bool:
+    """Whether the exception says how it is pickled, or has native state that we cannot see."""
     return any(
-        name in vars(base)
+        vars(base).keys() & {"__reduce__", "__reduce_ex__", "__setstate__"}
+        or isinstance(vars(base).get("__new__"), BuiltinFunctionType)
         for base in kind.__mro__
         if base.__module__ != "builtins"
-        for name in ("__reduce__", "__reduce_ex__", "__setstate__")
     )
 
 

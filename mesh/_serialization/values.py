@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pickle import dumps as _pickle
+from types import FunctionType
 from typing import Any
 
 from mesh._serialization.diagnosis import explain_arguments, explain_value
@@ -16,6 +17,7 @@ from mesh.exceptions import MeshError
 REUSE_MAX_BYTES = 1024
 
 _ATOMS = frozenset({type(None), bool, int, float})
+_DEFINITIONS = (FunctionType, type)
 _NO_ARGUMENTS = _pickle(((), {}), PROTOCOL), ()
 # Taking a pickler out of this list is atomic, which makes dumping thread-safe and re-entrant.
 # It never holds more than were once in use at the same moment.
@@ -71,7 +73,8 @@ def dump(value: Any) -> tuple[bytes | Layout, Sequence[Any]]:
                 pickler.clear_memo()
                 _idle.append(pickler)
             return data, ()
-        result = pickler.finish()
+        # Code may write to the arrays that it captured, as to any other of its variables.
+        result = pickler.finish(all_private=issubclass(type(value), _DEFINITIONS))
     except BaseException:
         pickler.abandon()
         raise
