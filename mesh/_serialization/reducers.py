@@ -113,14 +113,6 @@ def _pickles_itself(kind: type) -> bool:
 
 
 def _reduce_function(function: FunctionType, trip: Trip) -> Any:
-    name = function.__module__
-    # The functions that rebuild refs and arrays are in most pickles, and always importable.
-    if (
-        type(name) is str
-        and name.startswith("mesh.")
-        and getattr(sys.modules.get(name), function.__qualname__, None) is function
-    ):
-        return NotImplemented
     return trip.reduce_definition(function)
 
 

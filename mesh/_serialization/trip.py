@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import sys
 from collections.abc import Callable, Hashable
 from pickle import PickleBuffer
 from typing import Any
@@ -26,6 +27,14 @@ class Trip:
 
     def reduce_definition(self, definition: Any) -> Any:
         """Reduce a function or class by cloudpickle. Functions of one trip share their globals."""
+        module = getattr(definition, "__module__", None)
+        # What rebuilds refs and arrays is in most pickles, and is always importable.
+        if (
+            type(module) is str
+            and module.startswith("mesh.")
+            and getattr(sys.modules.get(module), definition.__qualname__, None) is definition
+        ):
+            return NotImplemented
         if self._cloudpickler is None:
             import cloudpickle
 
