@@ -1,0 +1,1 @@
+"""The worker pool: forks workers, builds their environments, and carries their output."""

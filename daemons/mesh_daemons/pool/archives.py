@@ -1,0 +1,65 @@
+"""Downloads and unpacks a package. An archive with a path that leaves its folder is refused."""
+
+import shutil
+import stat
+import tarfile
+import urllib.parse
+import zipfile
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+SILENCE_S = 60.0  # A download that gives no byte for this long fails.
+
+
+def unpack(folder: Path, url: str, suffix: str) -> None:
+    """Makes `folder/files`, from the URL if there is one, or else from `folder/archive`."""
+    archive, unpacked = folder / "archive", folder / "unpacked"
+    if url:
+        with _open(url) as source, archive.open("wb") as target:
+            shutil.copyfileobj(source, target, 1 << 20)
+    unpacked.mkdir()
+    try:
+        (_unzip if suffix in (".zip", ".whl") else _untar)(archive, unpacked)
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError) as error:
+        raise ValueError(f"It is not a usable {suffix} archive: {error}") from None
+    archive.unlink()
+    top = [path for path in unpacked.iterdir() if path.name != "__MACOSX"]
+    # Archives from code hosts wrap the project in one folder.
+    wrapped = url and len(top) == 1 and top[0].is_dir() and not top[0].is_symlink()
+    (top[0] if wrapped else unpacked).rename(folder / "files")
+
+
+def _open(url: str) -> Any:
+    parts = urllib.parse.urlsplit(url)
+    if parts.scheme in ("s3", "gs"):
+        from pyarrow import fs
+
+        system, path = fs.FileSystem.from_uri(url)
+        return system.open_input_stream(path, compression=None)
+    from urllib import request
+
+    asking = request.Request(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl())
+    if parts.username is not None:
+        import base64
+
+        login = urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
+        asking.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login).decode()}")
+    return request.urlopen(asking, timeout=SILENCE_S)
+
+
+def _unzip(archive: Path, folder: Path) -> None:
+    with zipfile.ZipFile(archive) as source:
+        for member in source.infolist():
+            name = PurePosixPath(member.filename)
+            if name.is_absolute() or ".." in name.parts:
+                raise zipfile.BadZipFile(f"{member.filename!r} would be outside its folder")
+            path = source.extract(member, folder)
+            if member.external_attr >> 16 & stat.S_IXUSR:
+                Path(path).chmod(0o755)
+
+
+def _untar(archive: Path, folder: Path) -> None:
+    if not hasattr(tarfile, "data_filter"):
+        raise ValueError("Unpacking tar files safely needs Python 3.11.4 or later: use a .zip.")
+    with tarfile.open(archive) as source:
+        source.extractall(folder, filter="data")

@@ -1,0 +1,127 @@
+"""The pool's process: wires its machine to the node, to its workers and to the hardware."""
+
+import asyncio
+import itertools
+import math
+import os
+from typing import Any
+
+from mesh._wire import addresses, ids
+from mesh._wire.events import SHELL, Dial, Stop
+from mesh._wire.pool import StartWorker
+from mesh._wire.session import POOL, Reply, Request
+from mesh_daemons.pool import events, processes, stacks, templates
+from mesh_daemons.pool.environments import Environments
+from mesh_daemons.pool.hardware import Hardware
+from mesh_daemons.pool.machine import PoolMachine
+from mesh_daemons.pool.workers import Workers
+from mesh_daemons.settings import PoolSettings
+from mesh_daemons.shell import lives
+from mesh_daemons.shell.loop import Shell
+from mesh_daemons.worker import SetupError
+
+
+def run(settings: PoolSettings) -> int:
+    """Serves until it is stopped, and returns the exit code. The caller has no other thread."""
+    settings = settings._replace(run_directory=os.path.abspath(settings.run_directory))
+    strangers = frozenset(processes.children())
+    lives.raise_file_limit()
+    processes.adopt_orphans()
+    forked = [templates.fork()]  # For the first life. Later ones have threads, and must execute.
+
+    async def life() -> Stop:
+        hardware = Hardware()
+        lifeline = await lives.Lifeline.attach(settings.run_directory, POOL)
+        try:
+            pool = _Pool(settings, lifeline, hardware, strangers, forked.pop() if forked else None)
+            return await pool.run()
+        finally:
+            processes.end_children(strangers)
+            lifeline.close()
+
+    try:
+        return lives.serve("pool", settings.run_directory, life)
+    finally:
+        processes.end_children(strangers)
+
+
+class _Pool:
+    """One life."""
+
+    def __init__(
+        self,
+        settings: PoolSettings,
+        lifeline: lives.Lifeline,
+        hardware: Hardware,
+        strangers: frozenset[int],
+        default: templates.Process | None,
+    ) -> None:
+        self._run_directory, self._node = settings.run_directory, lifeline.node
+        self._hardware = hardware
+        machine = PoolMachine(self._node, settings.memory_threshold)
+        self._shell = Shell(machine, ids.pool_of(self._node), grace_s=math.inf)
+        self._environments = Environments(settings, self._fetch)
+        self._workers = Workers(
+            self._environments,
+            self._tell,
+            lambda: strangers | self._environments.builders(),
+            default,
+        )
+        self._requests = itertools.count(1)
+        self._asked: dict[int, asyncio.Future[Reply]] = {}
+        self._dumps: set[asyncio.Task[None]] = set()
+        self._shell.orders.update(
+            {
+                StartWorker: self._workers.start,
+                events.Kill: self._workers.kill,
+                events.Weigh: self._workers.weigh,
+                events.Drain: self._workers.drain,
+                events.Measure: lambda _: self._tell(hardware.measure()),
+                events.DumpStacks: self._begin_dump,
+                events.Answered: self._on_answered,
+            }
+        )
+        lifeline.tie(self._shell.stop)
+
+    async def run(self) -> Stop:
+        try:
+            self._shell.network.listen(addresses.ipc(self._run_directory, "pool"))
+            self._shell.orders[Dial](Dial(self._node, addresses.ipc(self._run_directory, "node")))
+            self._tell(self._hardware.measure())
+            return await self._shell.run()
+        finally:
+            for dump in self._dumps:
+                dump.cancel()
+            self._workers.close()
+            self._environments.close()
+
+    def _tell(self, event: Any) -> None:
+        self._shell.deliver(SHELL, [event])
+
+    async def _fetch(self, namespace: str, key: bytes) -> bytes | None:
+        number = next(self._requests)
+        answer = self._asked[number] = asyncio.get_running_loop().create_future()
+        arguments = {"namespace": namespace, "key": key}
+        self._tell(events.Send(self._node, Request(number, ids.GCS, "kv_get", arguments)))
+        try:
+            reply = await answer
+        finally:
+            del self._asked[number]
+        if reply.fault is not None:
+            raise SetupError(f"The GCS did not give a package: {reply.fault.message}")
+        value: bytes | None = reply.result
+        return value
+
+    def _on_answered(self, order: events.Answered) -> None:
+        if (answer := self._asked.get(order.reply.request)) is not None and not answer.done():
+            answer.set_result(order.reply)
+
+    def _begin_dump(self, order: events.DumpStacks) -> None:
+        task = asyncio.create_task(self._dump(order))
+        self._dumps.add(task)
+        task.add_done_callback(self._dumps.discard)
+
+    async def _dump(self, order: events.DumpStacks) -> None:
+        texts = await asyncio.gather(*(stacks.dump(row["pid"]) for row in order.rows))
+        rows = [{**row, "stack": text} for row, text in zip(order.rows, texts, strict=True)]
+        self._tell(events.Send(order.asker, Reply(order.request, rows)))

@@ -1,0 +1,152 @@
+"""From a job's environment to a recipe: which interpreter a worker needs, and what it must set."""
+
+import functools
+import json
+import os
+import re
+import shlex
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mesh._wire.codec import MalformedError, unpack
+from mesh._wire.pool import Environment, StartWorker
+from mesh_daemons.pool.templates import Interpreter
+from mesh_daemons.settings import PoolSettings
+from mesh_daemons.worker import Plan, SetupError
+
+if TYPE_CHECKING:
+    from mesh_daemons.pool.provider import Provider
+
+Fetch = Callable[[str, bytes], Awaitable[bytes | None]]
+
+WORKING_DIR_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
+_NEED_FILES = ("working_dir", "py_modules", "pip", "uv")
+# Variables that the loader, the C library or Python read once, before any fork.
+_READ_AT_START = re.compile(
+    r"LD_|PYTHON(?!UNBUFFERED$)|MALLOC_|MIMALLOC_|TCMALLOC_|GLIBC_|LC_|LANG$|LOCPATH$|OPENSSL_"
+    r"|[A-Z]+SAN_OPTIONS$|COVERAGE_PROCESS_START$"
+)
+_REFERENCE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
+
+
+class Files(NamedTuple):
+    """Where an environment's parts are on this node."""
+
+    working_dir: str = ""
+    modules: tuple[str, ...] = ()
+    virtual_environment: str = ""
+    held: tuple[str, ...] = ()  # Cache entries, which stay until they are released.
+
+
+class Recipe(NamedTuple):
+    interpreter: Interpreter
+    plan: Plan
+    held: tuple[str, ...]
+
+
+class Environments:
+    def __init__(self, settings: PoolSettings, fetch: Fetch) -> None:
+        self._settings, self._fetch = settings, fetch
+        self._provider: Provider | None = None
+
+    def at_once(self, start: StartWorker) -> Recipe | None:
+        """None if it needs files, and so `build`."""
+        _, wanted = _decode(start.environment)
+        if any(wanted.get(key) for key in _NEED_FILES):
+            return None
+        return self._recipe(start, Files())
+
+    async def build(self, start: StartWorker) -> Recipe:
+        if self._provider is None:
+            from mesh_daemons.pool.provider import Provider
+
+            settings = self._settings
+            folder = settings.cache_directory or os.path.join(settings.run_directory, "cache")
+            self._provider = Provider(os.path.abspath(folder), self._fetch)
+        environment, wanted = _decode(start.environment)
+        files = await self._provider.provide(start.job, wanted, environment.as_ray)
+        return self._recipe(start, files)
+
+    def hold(self, entries: tuple[str, ...]) -> tuple[str, ...]:
+        if self._provider is not None:
+            self._provider.cache.hold(entries)
+        return entries
+
+    def release(self, entries: tuple[str, ...]) -> None:
+        if self._provider is not None:
+            self._provider.cache.release(entries)
+
+    def builders(self) -> set[int]:
+        """The pids of the processes that download and install."""
+        return set() if self._provider is None else self._provider.builders
+
+    def close(self) -> None:
+        if self._provider is not None:
+            self._provider.cache.close()
+
+    def _recipe(self, start: StartWorker, files: Files) -> Recipe:
+        environment, wanted = _decode(start.environment)
+        variables = expand(wanted.get("env_vars", {}), files.working_dir)
+        at_start = {name: text for name, text in variables.items() if _READ_AT_START.match(name)}
+        command: tuple[str, ...] = ()
+        if root := files.virtual_environment:
+            command = (os.path.join(root, "bin", "python"),)
+            variables["VIRTUAL_ENV"] = root
+            _prepend(variables, "PATH", (os.path.join(root, "bin"),))
+        if executable := wanted.get("py_executable"):
+            # It may be a wrapper that reads any variable, or the project in the working directory.
+            words = tuple(shlex.split(executable))
+            interpreter = Interpreter(words, (*variables.items(),), files.working_dir, start.job)
+        else:
+            job = start.job if "PYTHONPATH" in at_start else b""
+            interpreter = Interpreter(command, tuple(sorted(at_start.items())), "", job)
+
+        paths = (*files.modules, files.working_dir) if files.working_dir else files.modules
+        if paths:
+            _prepend(variables, "PYTHONPATH", paths)  # For the worker's own child processes.
+        if not files.working_dir:
+            paths += environment.import_paths
+        if start.devices:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(start.devices)
+        if start.threads > 0 and "OMP_NUM_THREADS" not in os.environ:
+            # OpenBLAS, MKL, BLIS, Arrow and torch all follow this one unless their own is set.
+            variables.setdefault("OMP_NUM_THREADS", str(start.threads))
+        plan = Plan(
+            self._settings.run_directory,
+            start.worker,
+            start.job,
+            start.environment,
+            start.devices,
+            tuple(variables.items()),
+            paths,
+            files.working_dir or environment.directory,
+            environment.as_ray,
+            wanted.get("worker_process_setup_hook", ""),
+        )
+        return Recipe(interpreter, plan, files.held)
+
+
+@functools.lru_cache(maxsize=64)
+def _decode(data: bytes) -> tuple[Environment, dict[str, Any]]:
+    try:
+        environment = unpack(Environment, data) if data else Environment()
+        return environment, dict(json.loads(environment.runtime_env))
+    except (MalformedError, TypeError, ValueError) as error:
+        raise SetupError(f"The environment cannot be read: {error}") from None
+
+
+def expand(variables: Mapping[str, str], working_dir: str) -> dict[str, str]:
+    """Fills in the node's variables. An unset `${NAME}` is empty, and an unset `$NAME` stays."""
+
+    def value(reference: re.Match[str]) -> str:
+        name = reference[1] or reference[2]
+        if name == WORKING_DIR_VARIABLE:
+            return working_dir
+        return os.environ.get(name, "" if reference[1] else reference[0])
+
+    return {name: _REFERENCE.sub(value, text) for name, text in variables.items()}
+
+
+def _prepend(variables: dict[str, str], name: str, paths: tuple[str, ...]) -> None:
+    before = variables.get(name, os.environ.get(name, ""))
+    variables[name] = os.pathsep.join((*paths, before) if before else paths)

@@ -1,0 +1,86 @@
+"""What the pool's machine and the parts that touch processes tell each other.
+
+The machine also passes on a `StartWorker` as an order, and is given a `PoolReport` as an event.
+"""
+
+from typing import Any, NamedTuple
+
+from mesh._wire.session import Reply, Request
+
+
+class Forked(NamedTuple):
+    """Event: the worker has a process."""
+
+    worker: bytes
+    pid: int
+
+
+class Printed(NamedTuple):
+    """Event."""
+
+    worker: bytes
+    stream: int
+    data: bytes
+
+
+class Ended(NamedTuple):
+    """Event: one for each start, after all that the worker printed."""
+
+    worker: bytes
+    cause: str
+    setup_error: str = ""
+
+
+class Weighed(NamedTuple):
+    """Event: the bytes that each worker has to itself."""
+
+    workers: dict[bytes, int]
+
+
+class Drained(NamedTuple):
+    """Event: all that had been printed when `Drain` was ordered has been delivered."""
+
+    asker: bytes
+    request: int
+
+
+class Send(NamedTuple):
+    """Event: an answer that had to wait is ready, or a build has a question for the GCS."""
+
+    peer: bytes
+    message: Reply | Request
+
+
+class Kill(NamedTuple):
+    """Order: end the worker now, however far its start has come."""
+
+    worker: bytes
+
+
+class Measure(NamedTuple):
+    """Order: deliver a `PoolReport`."""
+
+
+class Weigh(NamedTuple):
+    """Order: deliver a `Weighed`."""
+
+
+class Drain(NamedTuple):
+    """Order: read every pipe, then deliver a `Drained`."""
+
+    asker: bytes
+    request: int
+
+
+class DumpStacks(NamedTuple):
+    """Order: add a "stack" to each of these rows, and deliver them in a `Send`."""
+
+    asker: bytes
+    request: int
+    rows: list[dict[str, Any]]
+
+
+class Answered(NamedTuple):
+    """Order: the GCS has replied to one of the pool's own requests."""
+
+    reply: Reply

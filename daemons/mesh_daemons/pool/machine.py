@@ -1,0 +1,253 @@
+"""The pool's decisions: what to tell the node, and when to kill, measure and flush."""
+
+from collections import deque
+from typing import Any
+
+from mesh._wire.codec import MalformedError
+from mesh._wire.events import SHELL, Congested, Lost, Stop
+from mesh._wire.limits import GIB
+from mesh._wire.pool import (
+    KillWorker,
+    MemoryShort,
+    PoolReport,
+    StartWorker,
+    WorkerExited,
+    WorkerOutput,
+)
+from mesh._wire.session import Reply, Request
+from mesh_daemons.pool import events
+from mesh_daemons.pool.output import Lines
+from mesh_daemons.shell.machine import Machine, RefusalError
+
+REPORT_S = 1.0
+# Memory is measured with each report, and sooner if growth at this rate could pass the threshold.
+GROWTH_BYTES_PER_S = 2 * GIB
+# After a MemoryShort, the next waits this long, and longer while a killed worker is still going.
+SHORTAGE_PAUSE_S, SHORTAGE_LONGEST_PAUSE_S = 1.0, 10.0
+# What a WorkerExited quotes: this many of the last lines, each cut to this length.
+LAST_LINES, LAST_LINE_CHARACTERS = 30, 400
+
+
+class _Worker:
+    __slots__ = ("dropped", "killed", "last", "pid", "remark", "start", "started_at", "streams")
+
+    def __init__(self, start: StartWorker, now: float) -> None:
+        self.start, self.started_at = start, now
+        self.pid = 0
+        self.killed = False
+        self.remark = ""  # Added to the cause of its end.
+        self.streams: dict[int, Lines] = {}
+        self.last: deque[str] = deque(maxlen=LAST_LINES)
+        self.dropped = 0  # Lines that the node has not yet been told of.
+
+
+class PoolMachine(Machine):
+    def __init__(self, node: bytes, memory_threshold: float) -> None:
+        super().__init__()
+        self._node, self._memory_threshold = node, memory_threshold
+        self._workers: dict[bytes, _Worker] = {}
+        self._kill_at: dict[bytes, float] = {}
+        self._unfinished: set[tuple[bytes, int]] = set()  # Streams with a partial line.
+        self._congested = False
+        self._report = PoolReport(0, 0, 0, (), "")
+        self._report_at = self._measure_at = 0.0
+        self._short_at = -SHORTAGE_LONGEST_PAUSE_S
+        self._started = self._dropped = 0
+        self.verbs.update(status=self._status, ls=self._ls, kill=self._kill_on_request)
+        self.handlers.update(
+            {
+                StartWorker: self._on_start,
+                KillWorker: self._on_kill,
+                Reply: lambda _, reply: self._order(events.Answered(reply)),
+                Congested: self._on_congested,
+                Lost: self._on_lost,
+                PoolReport: self._on_measured,
+                events.Forked: self._on_forked,
+                events.Printed: self._on_printed,
+                events.Ended: self._on_ended,
+                events.Weighed: self._on_weighed,
+                events.Drained: self._on_drained,
+                events.Send: lambda _, send: self.outbox[send.peer].append(send.message),
+            }
+        )
+
+    def tick(self) -> None:
+        if self.now >= self._measure_at:
+            self._order(events.Measure())
+        for worker in [worker for worker, at in self._kill_at.items() if at <= self.now]:
+            self._kill(self._workers[worker])
+        for worker, stream in list(self._unfinished):
+            if self._workers[worker].streams[stream].is_due(self.now):
+                self._flush(self._workers[worker], stream)
+
+    def answer(self, sender: bytes, request: Request) -> None:
+        if request.verb == "flush_output":
+            self._order(events.Drain(sender, request.request))
+        elif request.verb == "stack":
+            name = request.arguments.get("worker", "")
+            try:
+                workers = [self._find(name)] if name else list(self._workers.values())
+            except RefusalError as refusal:
+                self.outbox[sender].append(Reply(request.request, None, refusal.fault))
+            else:
+                rows = [self._describe(worker) for worker in workers]
+                self._order(events.DumpStacks(sender, request.request, rows))
+        else:
+            super().answer(sender, request)
+
+    def _order(self, order: Any) -> None:
+        self.outbox[SHELL].append(order)
+
+    def _on_lost(self, sender: bytes, lost: Lost) -> None:
+        if sender == self._node:
+            self._order(Stop(f"the link to its node manager ended: {lost.reason}", again=True))
+
+    # Workers
+
+    def _on_start(self, sender: bytes, start: StartWorker) -> None:
+        if sender != self._node or start.worker in self._workers:
+            raise MalformedError("a StartWorker that is repeated, or not from this pool's node")
+        self._workers[start.worker] = _Worker(start, self.now)
+        self._started += 1
+        self._order(start)
+
+    def _on_forked(self, _: bytes, forked: events.Forked) -> None:
+        self._workers[forked.worker].pid = forked.pid
+
+    def _on_kill(self, _: bytes, kill: KillWorker) -> None:
+        if (worker := self._workers.get(kill.worker)) is None or worker.killed:
+            return
+        if kill.after_s > 0 and worker.pid:
+            at = self.now + kill.after_s
+            self._kill_at[kill.worker] = min(at, self._kill_at.get(kill.worker, at))
+        else:
+            self._kill(worker)
+
+    def _kill(self, worker: _Worker) -> None:
+        worker.killed = True
+        self._kill_at.pop(worker.start.worker, None)
+        self._order(events.Kill(worker.start.worker))
+
+    def _on_ended(self, _: bytes, ended: events.Ended) -> None:
+        worker = self._workers.pop(ended.worker)
+        self._kill_at.pop(ended.worker, None)
+        for stream in worker.streams:
+            self._flush(worker, stream, final=True)
+        self._confess(worker)
+        self.outbox[self._node].append(
+            WorkerExited(
+                ended.worker, ended.cause + worker.remark, "\n".join(worker.last), ended.setup_error
+            )
+        )
+
+    # Output
+
+    def _on_printed(self, _: bytes, printed: events.Printed) -> None:
+        worker = self._workers[printed.worker]
+        if (lines := worker.streams.get(printed.stream)) is None:
+            lines = worker.streams[printed.stream] = Lines()
+        self._forward(worker, printed.stream, lines.feed(printed.data, self.now))
+        if lines.partial:
+            self._unfinished.add((printed.worker, printed.stream))
+        else:
+            self._unfinished.discard((printed.worker, printed.stream))
+
+    def _flush(self, worker: _Worker, stream: int, final: bool = False) -> None:
+        self._unfinished.discard((worker.start.worker, stream))
+        self._forward(worker, stream, worker.streams[stream].flush(final))
+
+    def _forward(self, worker: _Worker, stream: int, lines: list[str]) -> None:
+        worker.last.extend(line[:LAST_LINE_CHARACTERS] for line in lines[-LAST_LINES:])
+        if self._congested:
+            worker.dropped += len(lines)
+            self._dropped += len(lines)
+        elif lines:
+            self.outbox[self._node].append(WorkerOutput(worker.start.worker, stream, tuple(lines)))
+
+    def _confess(self, worker: _Worker) -> None:
+        if worker.dropped:
+            line = f"[mesh dropped {worker.dropped:,} lines: they came faster than it could send]"
+            self.outbox[self._node].append(WorkerOutput(worker.start.worker, 2, (line,)))
+            worker.dropped = 0
+
+    def _on_congested(self, sender: bytes, event: Congested) -> None:
+        if sender == self._node:
+            self._congested = event.congested
+            if not event.congested:
+                for worker in self._workers.values():
+                    self._confess(worker)
+
+    def _on_drained(self, _: bytes, drained: events.Drained) -> None:
+        for worker_id, stream in list(self._unfinished):
+            self._flush(self._workers[worker_id], stream)
+        for worker in self._workers.values():
+            self._confess(worker)
+        self.outbox[drained.asker].append(Reply(drained.request))
+
+    # Memory
+
+    def _on_measured(self, _: bytes, report: PoolReport) -> None:
+        self._report = report
+        if self.now >= self._report_at:
+            self._report_at = self.now + REPORT_S
+            self.outbox[self._node].append(report)
+        self._measure_at = self._report_at
+        if self._workers and self._memory_threshold < 1:
+            headroom = report.memory * self._memory_threshold - report.memory_used
+            self._measure_at = min(self._report_at, self.now + headroom / GROWTH_BYTES_PER_S)
+            if headroom < 0 and not self._awaits_victim():
+                self._short_at = self.now
+                self._order(events.Weigh())
+
+    def _awaits_victim(self) -> bool:
+        dying = any(worker.killed for worker in self._workers.values())
+        return self.now - self._short_at < (SHORTAGE_LONGEST_PAUSE_S if dying else SHORTAGE_PAUSE_S)
+
+    def _on_weighed(self, _: bytes, weighed: events.Weighed) -> None:
+        report = self._report
+        self.outbox[self._node].append(
+            MemoryShort(report.memory_used, report.memory, weighed.workers)
+        )
+
+    # Verbs
+
+    def _status(self) -> dict[str, Any]:
+        return {
+            "node": self._node.hex(),
+            "workers": len(self._workers),
+            "starting": sum(not worker.pid for worker in self._workers.values()),
+            "started": self._started,
+            "dropped_lines": self._dropped,
+            "memory_threshold": self._memory_threshold,
+            **self._report._asdict(),
+        }
+
+    def _ls(self) -> list[dict[str, Any]]:
+        return [self._describe(worker) for worker in self._workers.values()]
+
+    def _kill_on_request(self, worker: str) -> dict[str, Any]:
+        found = self._find(worker)
+        found.remark = " (by `mesh-pool kill`)"
+        self._kill(found)
+        return self._describe(found)
+
+    def _describe(self, worker: _Worker) -> dict[str, Any]:
+        leaving = worker.killed or worker.start.worker in self._kill_at
+        return {
+            "worker": worker.start.worker.hex(),
+            "pid": worker.pid,
+            "job": worker.start.job.hex(),
+            "state": "exiting" if leaving else "running" if worker.pid else "starting",
+            "devices": worker.start.devices,
+            "age_s": round(self.now - worker.started_at, 1),
+        }
+
+    def _find(self, name: str) -> _Worker:
+        """By its pid, its id, or a start of its id that no other has."""
+        name, workers = str(name), self._workers
+        found = [worker for worker in workers.values() if worker.pid and str(worker.pid) == name]
+        found = found or [workers[key] for key in workers if name and key.hex().startswith(name)]
+        if len(found) != 1:
+            count = len(found) or "no"
+            raise RefusalError("ValueError", f"{count} workers match {name!r}: see `mesh-pool ls`")
+        return found[0]

@@ -1,0 +1,91 @@
+"""Linux's means of seeing to it that no process is left behind."""
+
+import contextlib
+import ctypes
+import os
+import signal
+from collections.abc import Callable, Container
+
+_SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
+_libc = ctypes.CDLL(None)
+_prctl, _fflush = _libc.prctl, _libc.fflush
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parent dies become this process's children, not init's."""
+    _prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def die_with(parent: int) -> None:
+    _prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def set_name(name: str) -> None:
+    _prctl(_SET_NAME, name.encode())
+
+
+def flush_c_streams() -> None:
+    _fflush(None)
+
+
+def children() -> list[int]:
+    """Of the main thread, which is where orphans arrive."""
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children", "rb") as listing:
+            return list(map(int, listing.read().split()))
+    except FileNotFoundError:  # A kernel built without the listing.
+        import psutil
+
+        return [child.pid for child in psutil.Process().children()]
+
+
+def kill(pid: int, number: int = signal.SIGKILL) -> None:
+    """A negative pid names a process group."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def end_children(spare: Container[int] = (), only: Callable[[int], bool] | None = None) -> None:
+    """Kills and reaps children, then the orphans that this leaves, until none remains."""
+    immune: set[int] = set()
+    while doomed := [
+        pid
+        for pid in children()
+        if pid not in spare and pid not in immune and (only is None or only(pid))
+    ]:
+        for pid in doomed:
+            try:
+                os.kill(pid, signal.SIGKILL)
+            except OSError:  # It has become another user's.
+                immune.add(pid)
+        for pid in set(doomed) - immune:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def close_descriptors(keep: int) -> None:
+    """All but the standard three and one more."""
+    os.closerange(3, keep)
+    os.closerange(keep + 1, os.sysconf("SC_OPEN_MAX"))
+
+
+def describe_exit(code: int) -> str:
+    """For a code as `subprocess` gives it."""
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+def private_bytes(pid: int) -> int:
+    """Resident memory that is neither a file's nor the store's. 0 if the process has gone."""
+    try:
+        with open(f"/proc/{pid}/statm", "rb") as statm:
+            _, resident, shared, *_ = map(int, statm.read().split())
+    except (OSError, ValueError):
+        return 0
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,181 @@
+"""Gets an environment's files onto this node, through the cache and builder processes."""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import site
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from mesh._environments import addresses
+from mesh._environments.checks import scheme_of, suffix_of
+from mesh_daemons.pool import processes, templates
+from mesh_daemons.pool.cache import Cache, Make
+from mesh_daemons.pool.environments import WORKING_DIR_VARIABLE, Fetch, Files, expand
+from mesh_daemons.worker import SetupError
+
+SETUP_TIMEOUT_S = 600  # For each download or install, unless the environment's `config` says.
+MOST_BUILDERS = 4  # At a time. Other builds wait.
+
+# A requirement whose text does not settle what is installed: a path, a URL, or another file.
+_CHANGEABLE = re.compile(r"-[erc]|--(editable|requirement|constraint)|[^-].*[/@]|[./~$]|.*\.whl")
+_INSTALLER_VARIABLES = ("PIP_", "UV_")
+
+
+class Provider:
+    def __init__(self, directory: str, fetch: Fetch) -> None:
+        try:
+            self.cache = Cache(directory)
+        except OSError as error:
+            raise SetupError(f"The cache for runtime environments is unusable: {error}") from None
+        self.builders: set[int] = set()
+        self._fetch = fetch
+        self._turns = asyncio.Semaphore(MOST_BUILDERS)
+
+    async def provide(self, job: bytes, wanted: dict[str, Any], as_ray: bool) -> Files:
+        """The caller releases the result's `held`."""
+        held: list[str] = []
+        try:
+            working_dir, modules = "", []
+            if "working_dir" in wanted:
+                working_dir = await self._package(wanted["working_dir"], job, wanted, held)
+            for address in wanted.get("py_modules", ()):
+                modules.append(await self._package(address, job, wanted, held))
+            files = Files(working_dir, tuple(modules))
+            root = await self._installation(files, job, wanted, as_ray, held)
+        except BaseException as error:
+            self.cache.release(held)
+            if isinstance(error, OSError | ValueError):
+                raise SetupError(f"The runtime_env could not be built: {error}") from None
+            raise
+        return files._replace(virtual_environment=root, held=tuple(held))
+
+    async def _get(self, kind: str, key: Any, make: Make, held: list[str]) -> Path:
+        digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        folder = await self.cache.get(f"{kind}-{digest[:24]}", make)
+        held.append(folder.name)
+        return folder
+
+    async def _package(
+        self, address: str, job: bytes, wanted: dict[str, Any], held: list[str]
+    ) -> str:
+        uploaded = scheme_of(address) == "gcs"
+
+        async def make(folder: Path) -> None:
+            if uploaded:
+                await self._copy_from_gcs(addresses.parse(address), folder / "archive")
+            order = {
+                "task": "unpack",
+                "url": "" if uploaded else address,
+                "suffix": suffix_of(address),
+                "variables": expand(wanted.get("env_vars", {}), ""),
+            }
+            what = "an uploaded package" if uploaded else _without_secrets(address)
+            await self._build(f"Unpacking {what}", order, wanted, folder)
+
+        # What a URL gives can change, so each job fetches it afresh.
+        key = address if uploaded else [address, job.hex()]
+        return str(await self._get("package", key, make, held) / "files")
+
+    async def _copy_from_gcs(self, package: addresses.Package, path: Path) -> None:
+        digest = hashlib.sha256()
+        with path.open("wb") as file:
+            for key in package.chunk_keys():
+                if (chunk := await self._fetch(addresses.NAMESPACE, key)) is None:
+                    raise SetupError(
+                        f"The GCS no longer has {package.address()}: the jobs that uploaded it "
+                        "have ended, or the GCS has restarted without its database."
+                    )
+                digest.update(chunk)
+                await asyncio.to_thread(file.write, chunk)
+        if digest.hexdigest() != package.digest:
+            raise SetupError(f"{package.address()} is damaged: did it change during its upload?")
+
+    async def _installation(
+        self, files: Files, job: bytes, wanted: dict[str, Any], as_ray: bool, held: list[str]
+    ) -> str:
+        """The root of a virtual environment, or nothing if the node's own packages will do."""
+        installer = "uv" if "uv" in wanted else "pip"
+        pairs = zip(wanted.get("py_modules", ()), files.modules, strict=True)
+        wheels = [folder for address, folder in pairs if suffix_of(address) == ".whl"]
+        if installer not in wanted and not wheels:
+            return ""
+        order = {
+            "task": "install",
+            "installer": installer,
+            "field": wanted.get(installer, {"packages": []}),
+            "wheels": wheels,
+            "as_ray": as_ray,
+        }
+        variables = expand(wanted.get("env_vars", {}), files.working_dir)
+        key = [order, _node_packages()]
+        key.append({k: v for k, v in variables.items() if k.startswith(_INSTALLER_VARIABLES)})
+        if any(map(_CHANGEABLE.match, order["field"]["packages"])):
+            key += [job.hex(), files.working_dir]
+        if "${" in json.dumps(order):
+            key += [variables, files.working_dir]
+        variables[WORKING_DIR_VARIABLE] = files.working_dir
+        order = {**order, "variables": variables, "directory": files.working_dir}
+        make = functools.partial(
+            self._build, f"Installing runtime_env[{installer!r}]", order, wanted
+        )
+        root = await self._get("installation", key, make, held) / "venv"
+        return str(root) if root.is_dir() else ""
+
+    async def _build(
+        self, doing: str, order: dict[str, Any], wanted: dict[str, Any], folder: Path
+    ) -> None:
+        timeout_s = wanted.get("config", {}).get("setup_timeout_seconds", SETUP_TIMEOUT_S)
+        async with self._turns:
+            with open(os.memfd_create("mesh-builder"), "rb") as output:
+                try:
+                    async with asyncio.timeout(timeout_s if timeout_s > 0 else None):
+                        code = await self._run({**order, "folder": str(folder)}, output.fileno())
+                    outcome = "failed" if code > 0 else processes.describe_exit(code)
+                except TimeoutError:
+                    code = 1
+                    outcome = f"took over {timeout_s} s (config['setup_timeout_seconds'])"
+                if code:
+                    raise SetupError(f"{doing} {outcome}:\n{templates.last_words(output.fileno())}")
+
+    async def _run(self, order: dict[str, Any], output: int) -> int:
+        """The order goes by socket, since a command line would show its secrets."""
+        loop = asyncio.get_running_loop()
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                module = f"{__package__}.builder"
+                command = (sys.executable, "-P", "-m", module, str(theirs.fileno()))
+                pid = templates.spawn(command, output, theirs.fileno(), dict(os.environ))
+            self.builders.add(pid)
+            status = 0
+            try:
+                ours.setblocking(False)
+                with contextlib.suppress(ConnectionError):
+                    await loop.sock_sendall(ours, json.dumps(order).encode() + b"\n")
+                    await loop.sock_recv(ours, 1)  # Its end closes as it exits.
+            finally:
+                self.builders.remove(pid)
+                with contextlib.suppress(ChildProcessError):  # The end of a life has reaped it.
+                    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                    processes.kill(-pid)
+                    status = os.waitpid(pid, 0)[1]
+                    while True:
+                        os.waitpid(-pid, 0)
+        return os.waitstatus_to_exitcode(status)
+
+
+def _node_packages() -> list[Any]:
+    """Changes when a package is added to the node or removed, since installs build on those."""
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    return [sys.executable, [os.path.getmtime(f) for f in folders if os.path.isdir(f)]]
+
+
+def _without_secrets(url: str) -> str:
+    return re.sub(r"//[^/]*@", "//", url).partition("?")[0]

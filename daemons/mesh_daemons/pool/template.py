@@ -1,0 +1,138 @@
+"""A template: a process that has imported the SDK and nothing of the user's, and forks workers.
+
+The pool sends one packet for each worker: its id, with the descriptors for its plan and its output.
+The template answers with `(news, worker, detail)`. It is its workers' parent and adopts their
+orphans, so when the pool's end of the socket closes, for whatever reason, it can end them all.
+"""
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+import types
+from typing import NoReturn
+
+from mesh._wire.codec import pack
+from mesh_daemons import worker
+from mesh_daemons.pool import processes
+
+READY, FORKED, NOT_FORKED, SETUP_FAILED, EXITED = range(5)
+PACKET_BYTES = 1 << 16  # The most in one packet. A longer setup error loses its beginning.
+
+
+def main(descriptor: int) -> NoReturn:
+    """Never returns into the frames of the daemon that may have forked it."""
+    code = 0
+    try:
+        processes.close_descriptors(keep=descriptor)
+        os.set_inheritable(descriptor, False)
+        _Template(socket.socket(fileno=descriptor)).run()
+    except ConnectionError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+        code = 1
+    finally:
+        processes.end_children()
+        os._exit(code)
+
+
+class _Template:
+    def __init__(self, pool: socket.socket) -> None:
+        self._pool = pool
+        self._pid = os.getpid()
+        self._workers: dict[int, bytes] = {}
+        processes.set_name("mesh-template")
+        processes.adopt_orphans()
+        # Workers start with an empty __main__, so that `multiprocessing` runs no daemon again.
+        self._first_main = sys.modules["__main__"]
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        sys.argv = ["mesh-worker"]
+        worker.prepare_template()
+        self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        gc.freeze()  # A collection in a worker would otherwise copy every page of the template.
+
+    def run(self) -> None:
+        poll = select.poll()
+        poll.register(self._pool, select.POLLIN)
+        poll.register(self._signals, select.POLLIN)
+        self._tell(READY)
+        while True:
+            for descriptor, _ in poll.poll():
+                if descriptor == self._signals:
+                    os.read(descriptor, 4096)
+                    self._reap()
+                    continue
+                name, descriptors, _, _ = socket.recv_fds(self._pool, PACKET_BYTES, 3)
+                if not name:
+                    return
+                self._fork(name, descriptors)
+
+    def _tell(self, news: int, name: bytes = b"", detail: int | str = 0) -> None:
+        self._pool.send(pack((news, name, detail)))
+
+    def _fork(self, name: bytes, descriptors: list[int]) -> None:
+        try:
+            pid = os.fork()
+        except OSError as error:
+            self._tell(NOT_FORKED, name, str(error))
+        else:
+            if not pid:
+                self._become_worker(name, *descriptors)
+            self._workers[pid] = name
+            self._tell(FORKED, name, pid)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def _become_worker(self, name: bytes, plan: int, stdout: int, stderr: int) -> NoReturn:
+        code = 1
+        try:
+            os.setsid()
+            processes.die_with(self._pid)
+            os.close(signal.set_wakeup_fd(-1))
+            os.close(self._signals)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            with self._pool:
+                try:
+                    serve = worker.set_up(plan, stdout, stderr)
+                except worker.SetupError as error:
+                    self._tell(SETUP_FAILED, name, str(error)[-PACKET_BYTES // 8 :])
+                    raise SystemExit from None
+            code = serve()
+        except SystemExit:
+            pass
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(code)
+
+    def _reap(self) -> None:
+        while (pid := _next_exited()) is not None:
+            name = self._workers.pop(pid, None)
+            if name is not None:
+                processes.kill(-pid)  # While the unreaped leader still keeps the number taken.
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            if name is not None:
+                self._tell(EXITED, name, code)
+                self._end_session(pid)
+
+    def _end_session(self, leader: int) -> None:
+        """Ends what a worker started in other process groups, as a shell with job control does."""
+        processes.end_children(self._workers, only=lambda pid: os.getsid(pid) == leader)
+
+
+def _next_exited() -> int | None:
+    with contextlib.suppress(ChildProcessError):
+        if exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            return exited.si_pid
+    return None
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,139 @@
+"""A worker's entry point: from a fresh fork of a template to a process that serves one job."""
+
+import atexit
+import contextlib
+import faulthandler
+import functools
+import gc
+import importlib
+import io
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mesh._wire.codec import pack, unpack
+from mesh_daemons.pool import processes
+
+# On this signal a worker writes its threads' stacks to an anonymous file with this name. The
+# handler is C, so it works while user code holds the GIL.
+STACK_SIGNAL, STACK_FILE = signal.SIGRTMIN + 7, "mesh-stacks"
+
+
+class Plan(NamedTuple):
+    """All that the pool has worked out for one worker."""
+
+    run_directory: str = ""
+    worker: bytes = b""
+    job: bytes = b""
+    environment: bytes = b""
+    devices: tuple[str, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()
+    import_paths: tuple[str, ...] = ()  # They go before the interpreter's own.
+    directory: str = ""
+    as_ray: bool = False
+    setup_hook: str = ""
+
+
+class SetupError(Exception):
+    """A worker's environment cannot be made. The message is for the caller of its task."""
+
+
+def prepare_template() -> None:
+    """Does once what every worker would otherwise do, and drops what the daemon has set."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(STACK_SIGNAL, signal.SIG_IGN)
+    gc.disable()
+    from mesh._core.worker import warm_up
+
+    warm_up()
+    unpack(Plan, pack(Plan(variables=(("", ""),))))  # Compiles the decoder.
+    gc.enable()
+    # As under `python -u`: what a worker prints just before it crashes is not lost.
+    sys.stdout = sys.__stdout__ = _unbuffered(1, "<stdout>")  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = _unbuffered(2, "<stderr>")  # type: ignore[misc]
+
+
+def _unbuffered(descriptor: int, name: str) -> io.TextIOWrapper:
+    raw = _Pipe(descriptor, "w", closefd=False)
+    raw.name = name
+    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+
+
+class _Pipe(io.FileIO):
+    """Opened on the template's file, but used on the pipe that a worker puts in its place."""
+
+    def seekable(self) -> bool:
+        return False
+
+
+def set_up(plan_file: int, stdout: int, stderr: int) -> Callable[[], int]:
+    """Takes over the descriptors. What it returns serves the job, and gives the exit code."""
+    os.dup2(stdout, 1)
+    os.dup2(stderr, 2)
+    plan = unpack(Plan, os.pread(plan_file, os.fstat(plan_file).st_size, 0))
+    for descriptor in (plan_file, stdout, stderr):
+        os.close(descriptor)
+    processes.set_name("mesh-worker")
+    faulthandler.enable(2)
+    faulthandler.register(STACK_SIGNAL, os.memfd_create(STACK_FILE))
+    # If the kernel must kill for memory, it should take a worker and spare the daemons.
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", 0) as score:
+        score.write(b"1000")
+    _enter(plan)
+    if plan.as_ray:
+        importlib.import_module("mesh.as_ray")
+    if plan.setup_hook:
+        _run_hook(plan.setup_hook)
+    return functools.partial(_serve, plan)
+
+
+def _enter(plan: Plan) -> None:
+    variables = dict(plan.variables)
+    os.environ.update(variables)
+    if "TZ" in variables:
+        time.tzset()
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile)["tempdir"] = None  # Chosen from the template's variables.
+    if plan.directory:
+        with contextlib.suppress(OSError):  # The driver's, on a node that does not share its files.
+            os.chdir(plan.directory)
+    sys.path[:0] = [
+        path for path in plan.import_paths if path not in sys.path and os.path.exists(path)
+    ]
+    for finder in sys.path_importer_cache.values():  # Packages may have come since they looked.
+        if hasattr(finder, "invalidate_caches"):
+            finder.invalidate_caches()
+
+
+def _run_hook(hook: str) -> None:
+    from mesh._environments import hooks
+
+    try:
+        hooks.load(hook)()
+    except BaseException as error:
+        assert error.__traceback__ is not None
+        lines = traceback.format_exception(type(error), error, error.__traceback__.tb_next)
+        raise SetupError(f"The worker_process_setup_hook failed:\n{''.join(lines)}") from None
+
+
+def _serve(plan: Plan) -> int:
+    from mesh._core.worker import serve
+
+    try:
+        return serve(plan.run_directory, plan.worker, plan.job, plan.environment, plan.devices)
+    except SystemExit as leaving:
+        return leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    finally:
+        # The interpreter's own exit would also wait for threads, and free every object.
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        processes.flush_c_streams()
