@@ -1,0 +1,28 @@
+"""Stands for `ray._private.state`."""
+
+from mesh import available_resources, cluster_resources, nodes
+from mesh.util import get_node_ip_address
+
+__all__ = [
+    "available_resources",
+    "cluster_resources",
+    "current_node_id",
+    "node_ids",
+    "nodes",
+    "total_resources_per_node",
+]
+
+
+def total_resources_per_node() -> dict[str, dict[str, float]]:
+    """Return the resources of each live node, by its id."""
+    return {node["NodeID"]: node["Resources"] for node in nodes() if node["Alive"]}
+
+
+def current_node_id() -> str:
+    """Return the name of the resource that only this node's machine has."""
+    return f"node:{get_node_ip_address()}"
+
+
+def node_ids() -> list[str]:
+    """Return what `current_node_id` gives on each live node."""
+    return [f"node:{node['NodeManagerAddress']}" for node in nodes() if node["Alive"]]

@@ -1,0 +1,1 @@
+"""What `ray.util` has beyond `mesh.util`."""

@@ -1,0 +1,27 @@
+"""Ray Client's own types, which libraries name in `isinstance`. mesh makes no instance of them."""
+
+from mesh import ObjectRef
+
+__all__ = [
+    "ClientActorClass",
+    "ClientActorHandle",
+    "ClientObjectRef",
+    "ClientRemoteFunc",
+    "ClientRemoteMethod",
+]
+
+
+class ClientObjectRef(ObjectRef):  # type: ignore[type-arg]
+    __slots__ = ()
+
+
+class ClientActorClass: ...
+
+
+class ClientActorHandle: ...
+
+
+class ClientRemoteFunc: ...
+
+
+class ClientRemoteMethod: ...

@@ -1,0 +1,100 @@
+"""The nodes that `.bind()` makes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mesh.dag._node import DAGNode, Run
+
+
+class _Call(DAGNode):
+    def __init__(self, target: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> None:
+        super().__init__(args, kwargs)
+        self._target = target
+
+    def _run(self, run: Run) -> Any:
+        args, kwargs = self._arguments(run)
+        return self._target.remote(*args, **kwargs)
+
+
+class FunctionNode(_Call):
+    """A task, from `function.bind(...)`."""
+
+
+class ClassMethodNode(_Call):
+    """A call of an actor, from `actor.method.bind(...)`."""
+
+    def _outputs(self, count: int) -> tuple[DAGNode, ...]:
+        """Return a node for each result of a method that has several."""
+        return tuple(_Output((self, index), {}) for index in range(count))
+
+    def _actor(self) -> Any:
+        return self._target._actor
+
+
+class _Output(DAGNode):
+    def _run(self, run: Run) -> Any:
+        (refs, index), _ = self._arguments(run)
+        return refs[index]
+
+
+class ClassNode(_Call):
+    """An actor, from `Class.bind(...)`. Each execution makes a new one.
+
+    `node.method.bind(...)` calls it. Such a call comes after all that were bound before it.
+    """
+
+    def __init__(self, target: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> None:
+        super().__init__(target, args, kwargs)
+        self._last_call: DAGNode = self
+
+    def __getattr__(self, name: str) -> _UnboundMethod:
+        if name.startswith("__") or "_last_call" not in vars(self):
+            raise AttributeError(name)
+        if name == "bind":
+            raise AttributeError("This actor is bound already. Use `node.method.bind(...)`.")
+        return _UnboundMethod(self, name, {})
+
+
+class _UnboundMethod:
+    def __init__(self, actor: ClassNode, name: str, options: dict[str, Any]) -> None:
+        self.actor = actor
+        self.name = name
+        self.given_options = options
+
+    def options(self, **options: Any) -> _UnboundMethod:
+        return _UnboundMethod(self.actor, self.name, self.given_options | options)
+
+    def bind(self, *args: Any, **kwargs: Any) -> ClassMethodNode:
+        call = _CallOfClassNode(self, args, kwargs)
+        call._needs += self.actor, self.actor._last_call
+        self.actor._last_call = call
+        return call
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "remote":
+            raise AttributeError("An actor in a graph does not exist yet. Use `.bind(...)`.")
+        raise AttributeError(name)
+
+
+class _CallOfClassNode(ClassMethodNode):
+    def _actor(self) -> None:
+        return None  # It lives for one run only.
+
+    def _run(self, run: Run) -> Any:
+        args, kwargs = self._arguments(run)
+        method = getattr(run.results[self._target.actor], self._target.name)
+        return method.options(**self._target.given_options).remote(*args, **kwargs)
+
+
+class MultiOutputNode(DAGNode):
+    """Ends a graph in several nodes. Executing it returns a list of their refs."""
+
+    def __init__(self, args: list[DAGNode] | tuple[DAGNode, ...]) -> None:
+        if not isinstance(args, list | tuple):
+            raise ValueError(f"MultiOutputNode takes a list of nodes, not {type(args).__name__}.")
+        super().__init__(args, {})
+
+    def _run(self, run: Run) -> list[Any]:
+        return list(self._arguments(run)[0])

@@ -1,0 +1,60 @@
+"""Ray's interface to compiled graphs, over ordinary calls."""
+
+import asyncio
+from typing import Any
+
+import mesh
+from mesh.dag._calls import ClassMethodNode
+from mesh.dag._node import DAGNode, Run, run_in_order
+from mesh.exceptions import ChannelError
+
+# These size and schedule Ray's channels, of which mesh has none.
+_TUNING = frozenset(
+    {
+        "_buffer_size_bytes",
+        "_default_communicator",
+        "_max_buffered_results",
+        "_max_inflight_executions",
+        "_overlap_gpu_communication",
+        "_submit_timeout",
+    }
+)
+
+
+class CompiledDAG:
+    """A graph that is planned once, from `node.experimental_compile()`."""
+
+    def __init__(self, plan: list[DAGNode], enable_asyncio: bool, tuning: dict[str, Any]) -> None:
+        if unknown := sorted(tuning.keys() - _TUNING):
+            raise TypeError(f"experimental_compile has no option {unknown[0]!r}.")
+        self._plan = plan
+        self._enable_asyncio = enable_asyncio
+        self.is_teardown = False
+
+    def execute(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the graph, and return a ref, or a list of them."""
+        if self._enable_asyncio:
+            raise ValueError("This graph was compiled with enable_asyncio. Use execute_async.")
+        return self._submit(args, kwargs)
+
+    async def execute_async(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the graph, and return a future, or a list of them."""
+        if not self._enable_asyncio:
+            raise ValueError("execute_async needs experimental_compile(enable_asyncio=True).")
+        refs = self._submit(args, kwargs)
+        if isinstance(refs, list):
+            return [asyncio.ensure_future(ref) for ref in refs]
+        return asyncio.ensure_future(refs)
+
+    def teardown(self, kill_actors: bool = False) -> None:
+        """Refuse further runs and let go of the graph's actors, or kill them."""
+        plan, self._plan, self.is_teardown = self._plan, [], True
+        if kill_actors:
+            for node in plan:
+                if isinstance(node, ClassMethodNode) and (actor := node._actor()) is not None:
+                    mesh.kill(actor)
+
+    def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.is_teardown:
+            raise ChannelError("This graph has been torn down.")
+        return run_in_order(self._plan, Run(args, kwargs, {}, compiled=True))

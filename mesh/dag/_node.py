@@ -1,0 +1,145 @@
+"""What all nodes share: finding the nodes in their arguments, and running them in order."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from itertools import count
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+if TYPE_CHECKING:
+    from mesh.dag._compiled import CompiledDAG
+
+_bind_order = count()
+
+
+class Run(NamedTuple):
+    """One execution of a graph."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: dict[DAGNode, Any]
+    compiled: bool = False
+
+
+class DAGNode:
+    """A call that has not been made yet.
+
+    Other nodes may be among its arguments, also inside lists, tuples, sets, dicts and dataclasses.
+    Each is replaced by its ref, so only those at the top level arrive as values.
+    """
+
+    def __init__(self, args: Iterable[Any], kwargs: Mapping[str, Any]) -> None:
+        self._args = tuple(args)
+        self._kwargs = dict(kwargs)
+        self._order = next(_bind_order)
+        self._needs: list[DAGNode] = []
+
+        def note(node: DAGNode) -> DAGNode:
+            self._needs.append(node)
+            return node
+
+        _replace_nodes((self._args, self._kwargs), note, set())
+
+    def get_args(self) -> tuple[Any, ...]:
+        """Return the positional arguments given to `bind`."""
+        return self._args
+
+    def get_kwargs(self) -> dict[str, Any]:
+        """Return the keyword arguments given to `bind`."""
+        return dict(self._kwargs)
+
+    def execute(self, *args: Any, **kwargs: Any) -> Any:
+        """Submit this node and all that it needs, once each, and return its ref.
+
+        The arguments are the value of the graph's `InputNode`.
+        """
+        return run_in_order(self._plan(), Run(args, kwargs, {}))
+
+    def experimental_compile(self, *, enable_asyncio: bool = False, **tuning: Any) -> CompiledDAG:
+        """Plan the graph once, for many runs. Its calls remain ordinary calls."""
+        from mesh.dag._compiled import CompiledDAG
+
+        return CompiledDAG(self._plan(), enable_asyncio, tuning)
+
+    def with_tensor_transport(self, transport: object = "auto", **options: Any) -> Self:
+        """Accept Ray's hint. Tensors travel through the object store, whatever it says."""
+        if options.get("device", "default") != "default":
+            raise NotImplementedError(
+                "mesh lacks with_tensor_transport(device=...). Move the tensor in the method."
+            )
+        return self
+
+    def _plan(self) -> list[DAGNode]:
+        """Return the nodes to run: each after those that it needs, and otherwise as bound."""
+        from graphlib import TopologicalSorter
+
+        from mesh.dag.input_node import InputNode
+
+        graph: dict[DAGNode, list[DAGNode]] = {}
+        unseen: list[DAGNode] = [self]
+        while unseen:
+            if (node := unseen.pop()) not in graph:
+                graph[node] = node._needs
+                unseen += node._needs
+        if sum(isinstance(node, InputNode) for node in graph) > 1:
+            raise ValueError(
+                "A graph has one InputNode. Take its parts with `node[0]` or `node.x`."
+            )
+        plan = sorted(graph, key=lambda node: node._order)
+        place = {node: index for index, node in enumerate(plan)}
+        if all(place[need] < place[node] for node in plan for need in node._needs):
+            return plan
+        # Some nodes were bound in another process, so their numbers mean nothing here.
+        return list(TopologicalSorter(graph).static_order())
+
+    def _arguments(self, run: Run) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if not self._needs:
+            return self._args, self._kwargs
+        args, kwargs = _replace_nodes((self._args, self._kwargs), run.results.__getitem__, set())
+        return args, kwargs
+
+    def _run(self, run: Run) -> Any:
+        raise NotImplementedError
+
+
+def run_in_order(plan: list[DAGNode], run: Run) -> Any:
+    for node in plan:
+        run.results[node] = node._run(run)
+    return run.results[plan[-1]]
+
+
+def _replace_nodes(value: Any, replace: Callable[[DAGNode], Any], around: set[int]) -> Any:
+    """Return `value` with its nodes replaced, copying only the containers that change.
+
+    `around` holds the ids of the containers that `value` is inside, in case one contains itself.
+    """
+    if isinstance(value, DAGNode):
+        return replace(value)
+    if isinstance(value, dict):
+        parts = list(value.items())
+    elif isinstance(value, list | tuple | set | frozenset):
+        parts = list(enumerate(value))
+    elif dataclasses.is_dataclass(type(value)):
+        parts = [(each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value)]
+    else:
+        return value
+    if id(value) in around:
+        return value
+    around.add(id(value))
+    new = {key: _replace_nodes(part, replace, around) for key, part in parts}
+    around.remove(id(value))
+    return value if all(new[key] is part for key, part in parts) else _rebuild(value, new)
+
+
+def _rebuild(container: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(container, tuple | set | frozenset):
+        return getattr(container, "_make", type(container))(parts.values())
+    twin = copy.copy(container)
+    for key, part in parts.items():
+        if isinstance(twin, dict | list):
+            twin[key] = part
+        else:
+            object.__setattr__(twin, key, part)
+    return twin

@@ -1,0 +1,1 @@
+"""What Ray keeps under `ray.experimental` and programs commonly use."""

@@ -1,0 +1,169 @@
+"""The calls made on a pool: each is a source of chunks, and a place for their outcomes."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from multiprocessing import TimeoutError
+from typing import Any, Self
+
+# Chunks of one `imap` that are started but not yet read. At this limit its input is read no
+# further until the reader catches up or the pool is closed, so the input may be endless.
+MAX_UNREAD_CHUNKS = 1024
+
+Callback = Callable[[Any], object] | None
+Outcome = list[Any] | BaseException
+
+
+class Job:
+    """Calls `function(*arguments, **keywords)` for each item of `calls`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        calls: Iterable[Iterable[Any]],
+        chunksize: int,
+        keywords: dict[str, Any] | None = None,
+    ) -> None:
+        if chunksize < 1:
+            raise ValueError(f"chunksize must be at least 1, not {chunksize}.")
+        self._function = function
+        self._keywords = keywords or {}
+        self._calls = iter(calls)
+        self._chunksize = chunksize
+        self._started = 0
+
+    def _next_chunk(self) -> list[Iterable[Any]]:
+        return list(islice(self._calls, self._chunksize))
+
+    def _is_paused(self) -> bool:
+        return False
+
+    def _settle(self, index: int, outcome: Outcome) -> None:
+        raise NotImplementedError
+
+    def _end(self, count: int) -> None:
+        """Learn that there are `count` chunks in all."""
+        raise NotImplementedError
+
+
+class AsyncResult(Job):
+    """The result of `apply_async`, `map_async` or `starmap_async`."""
+
+    def __init__(
+        self, *job: Any, single: bool = False, callback: Callback, error_callback: Callback
+    ) -> None:
+        super().__init__(*job)
+        self._single = single
+        self._callback = callback
+        self._error_callback = error_callback
+        self._chunks: dict[int, Outcome] = {}
+        self._count: int | None = None
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self._done = threading.Event()
+
+    def ready(self) -> bool:
+        """Whether all the calls have ended."""
+        return self._done.is_set()
+
+    def successful(self) -> bool:
+        """Whether no call raised. Raises ValueError until the result is ready."""
+        if not self.ready():
+            raise ValueError("The result is not ready.")
+        return self._error is None
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until the result is ready, for `timeout` seconds at most."""
+        self._done.wait(timeout)
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Return the result, or raise what a call raised, or `multiprocessing.TimeoutError`."""
+        if not self._done.wait(timeout):
+            raise TimeoutError(f"The result was not ready within {timeout} s.")
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    def _settle(self, index: int, outcome: Outcome) -> None:
+        self._chunks[index] = outcome
+        self._finish_if_whole()
+
+    def _end(self, count: int) -> None:
+        self._count = count
+        self._finish_if_whole()
+
+    def _finish_if_whole(self) -> None:
+        if len(self._chunks) != self._count:
+            return
+        values: list[Any] = []
+        for index in range(len(self._chunks)):
+            outcome = self._chunks.pop(index)
+            if not isinstance(outcome, BaseException):
+                values += outcome
+            elif self._error is None:
+                self._error = outcome
+        if self._error is None:
+            self._value = values[0] if self._single else values
+        callback = self._callback if self._error is None else self._error_callback
+        try:
+            if callback is not None:
+                callback(self._value if self._error is None else self._error)
+        except Exception as error:
+            logging.getLogger(__name__).exception("A callback given to a Pool raised.")
+            self._error = self._error or error
+        finally:
+            self._done.set()
+
+
+class IMapIterator(Job, Iterator[Any]):
+    """The results of `imap` or `imap_unordered`."""
+
+    def __init__(self, *job: Any, ordered: bool, on_room: Callable[[], None]) -> None:
+        super().__init__(*job)
+        self._ordered = ordered
+        self._on_room = on_room
+        self._changed = threading.Condition()
+        self._chunks: dict[int, Outcome] = {}
+        self._count: int | None = None
+        self._settled = 0
+        self._read = 0
+        self._values: list[Any] = []  # What is left of the chunk being read, last first.
+
+    def __iter__(self) -> Self:
+        return self
+
+    def next(self, timeout: float | None = None) -> Any:
+        """Return the next result, or raise `multiprocessing.TimeoutError` after `timeout` s."""
+        with self._changed:
+            if not self._changed.wait_for(self._has_news, timeout):
+                raise TimeoutError(f"No result was ready within {timeout} s.")
+            if not self._values:
+                if self._read == self._count:
+                    raise StopIteration
+                outcome = self._chunks.pop(self._read)
+                self._read += 1
+                self._on_room()
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                self._values = outcome[::-1]
+            return self._values.pop()
+
+    __next__ = next
+
+    def _has_news(self) -> bool:
+        return bool(self._values) or self._read in self._chunks or self._read == self._count
+
+    def _is_paused(self) -> bool:
+        return self._started - self._read >= MAX_UNREAD_CHUNKS
+
+    def _settle(self, index: int, outcome: Outcome) -> None:
+        with self._changed:
+            self._chunks[index if self._ordered else self._settled] = outcome
+            self._settled += 1
+            self._changed.notify_all()
+
+    def _end(self, count: int) -> None:
+        with self._changed:
+            self._count = count
+            self._changed.notify_all()
