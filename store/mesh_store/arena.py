@@ -1,0 +1,58 @@
+"""The arena: a memfd, which needs no /dev/shm and takes memory only as its pages are written."""
+
+import contextlib
+import mmap
+import os
+
+from mesh_store.limits import MEMORY_SHARE
+
+
+class SharedArena:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.descriptor = os.memfd_create("mesh-store")
+        os.ftruncate(self.descriptor, capacity)
+        self.memory = mmap.mmap(self.descriptor, capacity)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self.memory[offset : offset + length]
+
+    def write(self, offset: int, data: bytes) -> None:
+        write_all(self.descriptor, memoryview(data), offset)  # No page faults, unlike the mapping.
+
+    def discard(self, offset: int, length: int) -> None:
+        self.memory.madvise(mmap.MADV_REMOVE, offset, length)
+
+    def close(self) -> None:
+        """The pages are left as they are, for sessions whose arrays outlive the store."""
+        self.memory.close()
+        os.close(self.descriptor)
+
+
+def write_all(descriptor: int, data: memoryview, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], offset + done)
+
+
+def default_capacity() -> int:
+    """A share of the machine's memory, or of the least limit of this process's cgroups."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    for path in _limit_files():
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            limits.append(int(file.read()))
+    return int(min(limits) * MEMORY_SHARE)
+
+
+def _limit_files() -> list[str]:
+    paths = []
+    with contextlib.suppress(OSError), open("/proc/self/cgroup") as groups:
+        for line in groups:
+            _, controllers, group = line.rstrip("/\n").split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            steps = group.split("/")
+            for depth in range(len(steps)):
+                paths.append("/".join(["/sys/fs/cgroup", controllers, *steps[: depth + 1], name]))
+    return paths

@@ -1,0 +1,80 @@
+"""The store's process: its state machine joined to real memory, disk and sockets."""
+
+import contextlib
+from typing import get_args
+
+from mesh._wire import addresses, ids
+from mesh._wire.events import SHELL, Stop
+from mesh._wire.keys import Keys, load_secret
+from mesh._wire.session import STORE
+from mesh_daemons.settings import StoreSettings
+from mesh_daemons.shell import lives
+from mesh_daemons.shell.lives import Lifeline, StartError
+from mesh_daemons.shell.loop import Shell
+from mesh_store.arena import SharedArena, default_capacity
+from mesh_store.devices import DiskOrder
+from mesh_store.disk import DiskWorkers, SpillFolder
+from mesh_store.limits import IO_THREADS
+from mesh_store.machine import Store
+
+
+def run(settings: StoreSettings) -> int:
+    """Serves until it is stopped, and returns the exit code."""
+    return lives.serve("store", settings.run_directory, lambda: _life(settings))
+
+
+async def _life(settings: StoreSettings) -> Stop:
+    directory = settings.run_directory
+    keys = Keys(load_secret()) if settings.host else None
+    with contextlib.ExitStack() as undo:
+        arena = _make_arena(settings.capacity)
+        undo.callback(arena.close)
+        lifeline = await Lifeline.attach(directory, STORE)
+        undo.callback(lifeline.close)
+        try:
+            folder = SpillFolder(directory, settings.spill_directory, lifeline.node)
+        except OSError as error:
+            raise StartError(f"cannot make a folder to spill to: {error}") from None
+        undo.callback(folder.remove)
+
+        store = Store(lifeline.node, arena, folder.path)
+        shell = Shell(
+            store,
+            ids.store_of(lifeline.node),
+            keys,
+            grace_s=settings.link_grace_s,
+            io_threads=IO_THREADS if keys else 1,
+        )
+        disk = DiskWorkers(folder.path, arena, lambda done: shell.deliver(SHELL, [done]))
+        undo.callback(disk.close)
+        shell.orders.update(dict.fromkeys(get_args(DiskOrder), disk.submit))
+        try:
+            address = _listen(shell, settings, lifeline.ip, arena)
+        except OSError as error:
+            shell.close(str(error))
+            raise
+        lifeline.tie(shell.stop)
+        shell.network.know(lifeline.node, addresses.ipc(directory, "node"))
+        store.start(address)
+        return await shell.run()
+
+
+def _make_arena(capacity: int | None) -> SharedArena:
+    if capacity is None:
+        capacity = default_capacity()
+    if capacity <= 0:
+        raise StartError(f"the store's capacity must be above 0 bytes, not {capacity:,}")
+    try:
+        return SharedArena(capacity)
+    except (OSError, OverflowError) as error:
+        raise StartError(f"cannot make an arena of {capacity:,} bytes: {error}") from None
+
+
+def _listen(shell: Shell, settings: StoreSettings, ip: str, arena: SharedArena) -> str:
+    """Returns the address for other stores."""
+    shell.network.listen(addresses.ipc(settings.run_directory, "store"))
+    shell.local.listen(addresses.store_socket(settings.run_directory), gift=[arena.descriptor])
+    if not settings.host:
+        return ""
+    bound = shell.network.listen(f"tcp://{settings.host}:{settings.port or '*'}")
+    return f"tcp://{ip}:{addresses.host_and_port(bound)[1]}"

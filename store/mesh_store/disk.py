@@ -1,0 +1,134 @@
+"""The spill folder, and the threads that carry out the orders in `devices`."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+
+from mesh._wire.limits import MIB
+from mesh_store.arena import SharedArena, write_all
+from mesh_store.devices import (
+    DiskOrder,
+    Done,
+    ReadFile,
+    Remove,
+    Reserve,
+    Restore,
+    Spill,
+    WriteFile,
+    file_path,
+)
+from mesh_store.limits import DISK_THREADS
+
+_PREFIX = "mesh-spill-"
+_STRIDE_BYTES = 16 * MIB  # Moved between two looks at whether the store is stopping.
+
+
+class SpillFolder:
+    """One life's own folder. A link in the run directory lets the next life clear it away."""
+
+    def __init__(self, run_directory: str, parent: str, node: bytes) -> None:
+        self._link = os.path.join(run_directory, "store.spill")
+        self.path = os.path.abspath(os.path.join(parent or run_directory, _PREFIX + node.hex()))
+        self.remove()
+        os.symlink(self.path, self._link)
+        os.makedirs(self.path, mode=0o700, exist_ok=True)
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            folder = os.readlink(self._link)
+            if os.path.basename(folder).startswith(_PREFIX):
+                for name in os.listdir(folder):
+                    os.unlink(os.path.join(folder, name))
+                os.rmdir(folder)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._link)
+
+
+class DiskWorkers:
+    """Each file belongs to one thread, which keeps its orders in order."""
+
+    def __init__(self, directory: str, arena: SharedArena, deliver: Callable[[Done], None]) -> None:
+        self._directory, self._arena, self._deliver = directory, arena, deliver
+        self._loop = asyncio.get_running_loop()
+        self._lanes: dict[int, tuple[SimpleQueue[DiskOrder | None], threading.Thread]] = {}
+        self._closing = False
+
+    def submit(self, order: DiskOrder) -> None:
+        lane = order.file % DISK_THREADS
+        if lane not in self._lanes:
+            orders: SimpleQueue[DiskOrder | None] = SimpleQueue()
+            thread = threading.Thread(target=self._work, args=(orders,), daemon=True)
+            thread.start()
+            self._lanes[lane] = orders, thread
+        self._lanes[lane][0].put(order)
+
+    def close(self) -> None:
+        self._closing = True
+        for orders, thread in self._lanes.values():
+            orders.put(None)
+            thread.join()
+
+    def _work(self, orders: "SimpleQueue[DiskOrder | None]") -> None:
+        while (order := orders.get()) is not None and not self._closing:
+            path = file_path(self._directory, order.file)
+            if isinstance(order, Remove):
+                _unlink(path)
+                continue
+            try:
+                done = Done(order.job, "", self._carry_out(order, path))
+            except Exception as error:  # Whatever it is, somebody waits to be told.
+                if isinstance(order, Spill | Reserve):
+                    _unlink(path)
+                done = Done(order.job, getattr(error, "strerror", None) or repr(error))
+            self._loop.call_soon_threadsafe(self._finish, done)
+
+    def _finish(self, done: Done) -> None:
+        if not self._closing:
+            self._deliver(done)
+
+    def _carry_out(self, order: DiskOrder, path: str) -> bytes:
+        new = isinstance(order, Spill | Reserve)
+        if new:
+            os.makedirs(self._directory, mode=0o700, exist_ok=True)  # A cleaner may have been by.
+        file = os.open(path, os.O_RDWR | (os.O_CREAT if new else 0), 0o600)
+        try:
+            match order:
+                case Reserve(size=size):
+                    os.posix_fallocate(file, 0, max(size, 1))
+                case Spill(offset=offset, size=size):
+                    os.posix_fallocate(file, 0, max(size, 1))
+                    for at, part in self._strides(offset, size):
+                        write_all(file, part, at)
+                case Restore(offset=offset, size=size):
+                    for at, part in self._strides(offset, size):
+                        _expect(os.preadv(file, [part], at), len(part))
+                case WriteFile(offset=offset, data=data):
+                    write_all(file, memoryview(data), offset)
+                case ReadFile(offset=offset, length=length):
+                    data = os.pread(file, length, offset)
+                    _expect(len(data), length)
+                    return data
+        finally:
+            os.close(file)
+        return b""
+
+    def _strides(self, offset: int, size: int) -> Iterator[tuple[int, memoryview]]:
+        for at in range(0, size, _STRIDE_BYTES):
+            if self._closing:
+                return
+            end = offset + min(at + _STRIDE_BYTES, size)
+            with memoryview(self._arena.memory)[offset + at : end] as part:
+                yield at, part
+
+
+def _expect(count: int, wanted: int) -> None:
+    if count != wanted:
+        raise OSError(0, "The file has been cut short")
+
+
+def _unlink(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

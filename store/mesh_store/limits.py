@@ -1,0 +1,55 @@
+"""The store's own limits. `docs/store.md` explains them to operators."""
+
+from mesh._wire.limits import MIB
+
+# The arena's size when none is given, as a share of the memory that the process may have.
+MEMORY_SHARE = 0.3
+
+# Blocks start and end at multiples of this: what Arrow asks for, and the widest vector load.
+ALIGNMENT_BYTES = 64
+
+# Memory goes back to the system in units of this size, once all of one has been free this long.
+GRANULE_BYTES, TRIM_AFTER_S = 2 * MIB, 30.0
+
+# Granules given back in one tick, which keeps the step to a few milliseconds. The rest wait.
+TRIM_GRANULES = 16
+
+# How long a request waits for pins to go when spilling cannot help. Then it gets a file.
+PATIENCE_S = 0.3
+
+# Requests within this time of one that got a file do not wait again.
+CROWDED_S = 1.0
+
+# Spilled beyond what a request needs, so that small copies go in batches. At most 1/16 of the arena.
+SPILL_AHEAD_BYTES = 32 * MIB
+
+# Threads for disk work, started on demand. Further work queues.
+DISK_THREADS = 3
+
+# ZeroMQ's threads in a store that has a port. Each connection is encrypted by one of them.
+IO_THREADS = 3
+
+# Ended sessions and dead nodes that are remembered, to refuse their late messages. The oldest go.
+ENDINGS_KEPT = 20_000
+
+# The longest time between two reports to the node.
+REPORT_S = 1.0
+
+# One piece of a copy between stores.
+PIECE_BYTES = 1 * MIB
+
+# Bytes sent and not yet confirmed, to one peer and to all. Pieces wait in the arena beyond either,
+# but each peer may always have one, so that silent peers cannot starve the others.
+PEER_WINDOW_BYTES, TOTAL_WINDOW_BYTES = 4 * MIB, 64 * MIB
+
+# Peers that one store gives one copy to. Further askers are sent on to these.
+FAN_OUT = 2
+
+# A waiting asker speaks this often, so that its link notices silence and a busy peer is asked again.
+REMIND_S = 1.0
+
+# An asker that has been sent nothing is turned away when the copy here has not grown for this long.
+STALLED_S = 5.0
+
+# An asker that has said nothing for this long loses its turn, and with it the pin on the copy.
+ASKER_SILENT_S = 60.0

@@ -1,0 +1,240 @@
+"""The store's decisions: its parts, which message goes to which, and the verbs for operators."""
+
+from itertools import chain, islice
+from typing import Any
+
+from mesh._wire import ids
+from mesh._wire.arena import Abandon, Allocate, Hello, Pin, Unpin
+from mesh._wire.events import SHELL, Forget, Lost, Reachable, Stop
+from mesh._wire.session import Reply, Request
+from mesh._wire.store import (
+    Delete,
+    Fetch,
+    NodesDied,
+    ReadChunk,
+    Seal,
+    SessionEnded,
+    StoreReport,
+    WriteChunk,
+)
+from mesh._wire.values import Fault
+from mesh_daemons.shell.machine import Machine, RefusalError
+from mesh_store.devices import Arena, Disk, Done
+from mesh_store.fetching import Fetching
+from mesh_store.limits import REPORT_S
+from mesh_store.messages import Declined, Got, Piece, Redirect, Want, Withdraw
+from mesh_store.serving import Serving
+from mesh_store.sessions import Sessions
+from mesh_store.spilling import Room
+from mesh_store.table import NO_BLOCK, Copy, Table
+
+
+class Store(Machine):
+    """Call `start` once it can be reached. `devices` says what it needs of memory and disk."""
+
+    def __init__(self, node: bytes, arena: Arena, spill_directory: str) -> None:
+        super().__init__()
+        self._node = node
+        disk = Disk(self.outbox, spill_directory)
+        table = self.table = Table(self, node, arena, disk)
+        room = self.room = Room(self, table)
+        sessions = self.sessions = Sessions(self.outbox, table, room)
+        serving = self.serving = Serving(self, table)
+        fetching = self.fetching = Fetching(self, node, table, room)
+        table.on_change, room.holders = serving.on_change, sessions.describe_holders
+        self._reported: StoreReport | None = None
+        self._reported_at = 0.0
+        self.verbs.update(status=self.status, ls=self.ls)
+        self.handlers.update(
+            {
+                Hello: sessions.on_hello,
+                Allocate: sessions.on_allocate,
+                Pin: sessions.on_pin,
+                Unpin: sessions.on_unpin,
+                Abandon: sessions.on_abandon,
+                SessionEnded: sessions.on_ended,
+                WriteChunk: sessions.on_write_chunk,
+                ReadChunk: sessions.on_read_chunk,
+                Want: serving.on_want,
+                Got: serving.on_got,
+                Withdraw: serving.on_withdraw,
+                Fetch: fetching.on_fetch,
+                Redirect: fetching.on_redirect,
+                Declined: fetching.on_declined,
+                Piece: fetching.on_piece,
+                Done: disk.on_done,
+                Seal: self._on_seal,
+                Delete: self._on_delete,
+                NodesDied: self._on_deaths,
+                Reachable: self._on_reachable,
+                Lost: self._on_lost,
+                Request: self._on_request,
+            }
+        )
+
+    def start(self, address: str) -> None:
+        """`address` is where other stores reach this one; empty if they cannot."""
+        self.fetching.address = address
+        self._report()
+
+    def tick(self) -> None:
+        self.table.trim()
+        self.serving.tick()
+        self.fetching.tick()
+        if self._reported is not None:
+            self._report()
+
+    def step(self) -> None:
+        self.room.step()
+        self.serving.step()
+
+    def check(self) -> None:
+        table, room = self.table, self.room
+        table.check([(offset, copy.size) for copy, offset in room.restoring.items()])
+        self.sessions.check()
+        self.serving.check()
+        self.fetching.check()
+        for copy in table.copies.values():
+            assert copy.sealed or self.sessions.is_writing(copy) or copy in self.fetching.fetches
+        if not table.disk.pending and not room.waiters:
+            claims = len(self.serving.active) + len(self.fetching.fetches)
+            claims += sum(len(client.pins) for client in self.sessions.clients.values())
+            copies = [*table.copies.values(), *table.dropped]
+            waiters = sum(len(copy.waiters) for copy in copies)  # A ReadChunk's has a pin.
+            assert claims <= sum(copy.pins for copy in copies) <= claims + waiters, "a pin leaked"
+
+    def status(self) -> dict[str, Any]:
+        """Sizes are in bytes, and totals count from the start of this life."""
+        table, allocator = self.table, self.table.allocator
+        return {
+            "node_id": self._node.hex(),
+            "address": self.fetching.address,
+            "capacity": allocator.capacity,
+            "used": allocator.used,
+            "pinned": allocator.used - table.idle_bytes,
+            "spilled": table.file_bytes,
+            "spill_directory": table.disk.directory,
+            "objects": len(table.copies) + len(table.dropped),
+            "clients": len(self.sessions.clients),
+            "waiting_for_room": len(self.room.waiters),
+            "fetching": len(self.fetching.fetches),
+            "serving": len(self.serving.active),
+            "spilled_total": self.room.spilled_total,
+            "restored_total": self.room.restored_total,
+            "sent_total": self.serving.sent_bytes,
+            "received_total": self.fetching.received_bytes,
+        }
+
+    def ls(self, limit: int = 100, offset: int = 0) -> list[dict[str, Any]]:
+        """The copies, oldest first."""
+        start = _count("offset", offset)
+        copies = chain(self.table.copies.values(), self.table.dropped)
+        page = list(islice(copies, start, start + _count("limit", limit)))
+        pids: dict[Copy, set[int]] = {copy: set() for copy in page}
+        for client in self.sessions.clients.values():
+            for copy in pids.keys() & client.pins.values():
+                pids[copy].add(client.pid)
+        return [
+            {
+                "object_id": ids.object_of(copy.name).hex(),
+                "attempt": int.from_bytes(copy.name[ids.ID_BYTES :]),
+                "size": copy.size,
+                "state": self._state(copy),
+                "pins": copy.pins,
+                "pids": sorted(pids[copy]),
+            }
+            for copy in page
+        ]
+
+    def _state(self, copy: Copy) -> str:
+        if copy.fault is not None:
+            return "deleted"
+        if not copy.sealed:
+            return "fetching" if copy in self.fetching.fetches else "writing"
+        return "on disk" if copy.offset == NO_BLOCK else "in memory"
+
+    def _on_request(self, sender: bytes, request: Request) -> None:
+        if request.verb != "spill":
+            return self.answer(sender, request)
+        try:
+            self._spill(sender, request.request, _count("bytes", request.arguments.get("bytes", 0)))
+        except RefusalError as refusal:
+            self.outbox[sender].append(Reply(request.request, None, refusal.fault))
+
+    def _spill(self, sender: bytes, request: int, wanted: int) -> None:
+        """The verb `spill(bytes=0)`, which is answered once the disk has done."""
+        victims, size, errors = [], 0, []
+        for copy in self.table.idle:
+            if 0 < wanted <= size:
+                break
+            victims.append(copy)
+            size += copy.size
+
+        def count(error: str) -> None:
+            errors.append(error)
+            if len(errors) > len(victims):
+                text = f"Spilling to {self.table.disk.directory} failed: {max(errors)}."
+                fault = Fault("OutOfDiskError", text) if any(errors) else None
+                result = {"objects": len(victims), "bytes": size}
+                self.outbox[sender].append(Reply(request, result, fault))
+
+        for copy in victims:
+            self.room.spill(copy, count)
+        count("")
+
+    def _report(self) -> None:
+        allocator = self.table.allocator
+        report = StoreReport(
+            self.fetching.address, allocator.capacity, allocator.used, self.table.file_bytes
+        )
+        if report != self._reported or self.now - self._reported_at >= REPORT_S:
+            self._reported, self._reported_at = report, self.now
+            self.outbox[self._node].append(report)
+
+    def _on_seal(self, _: bytes, seal: Seal) -> None:
+        copy = self.table.copies.get(seal.copy)
+        if copy is None or not self.sessions.is_writing(copy):
+            return
+        if copy.placed:
+            self.table.seal(copy)
+        else:
+            self.table.drop(copy, self.table.lost(copy.name, "was sealed before it was written"))
+
+    def _on_delete(self, _: bytes, delete: Delete) -> None:
+        if (copy := self.table.copies.get(delete.copy)) is not None:
+            self.table.drop(copy, self.table.lost(copy.name, "was deleted"))
+
+    def _on_deaths(self, _: bytes, news: NodesDied) -> None:
+        for node in news.nodes:
+            self._on_store_gone(ids.store_of(node))
+            self.outbox[SHELL].append(Forget(ids.store_of(node), "its node was declared dead"))
+
+    def _on_reachable(self, peer: bytes, event: Reachable) -> None:
+        if _is_store(peer):
+            self.fetching.on_reachable(peer, event.reachable)
+            if not event.reachable:
+                self.serving.on_silent(peer)
+        elif peer != self._node and not event.reachable:
+            self.outbox[SHELL].append(Forget(peer, "it stopped answering"))  # A command's link.
+
+    def _on_lost(self, peer: bytes, event: Lost) -> None:
+        if peer == self._node:
+            self.outbox[SHELL].append(Stop(f"its node manager's link ended: {event.reason}", True))
+        elif _is_store(peer):
+            self._on_store_gone(peer)
+        else:
+            self.sessions.on_closed(peer)
+
+    def _on_store_gone(self, peer: bytes) -> None:
+        self.fetching.on_dead(peer)
+        self.serving.on_silent(peer)
+
+
+def _is_store(peer: bytes) -> bool:
+    return peer == ids.store_of(peer[-ids.NODE_BYTES :]) and len(peer) > ids.NODE_BYTES
+
+
+def _count(name: str, value: object) -> int:
+    if type(value) is not int or not 0 <= value < 1 << 62:
+        raise RefusalError("ValueError", f"{name} must be a whole number from 0 up, not {value!r}")
+    return value

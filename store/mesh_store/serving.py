@@ -1,0 +1,206 @@
+"""Giving copies to other stores, as one node of each copy's broadcast tree.
+
+A store takes `FAN_OUT` children for a copy, and sends each further asker on to the child that it
+has sent fewest, which keeps the tree balanced. Children that have finished keep their place, so
+askers that trickle in spread the load too. A child loses it when an asker found it of no use.
+
+Pieces flow only to a child that this store is strictly ahead of. So bytes never go round a circle,
+and a circle of stores that wait for each other has a member that was sent nothing: `tick` turns
+that one away.
+"""
+
+from collections import Counter
+from functools import partial
+
+from mesh._wire.codec import MalformedError
+from mesh._wire.store import Source
+from mesh._wire.values import Fault
+from mesh_daemons.shell.machine import Machine
+from mesh_store.limits import (
+    ASKER_SILENT_S,
+    FAN_OUT,
+    PEER_WINDOW_BYTES,
+    PIECE_BYTES,
+    STALLED_S,
+    TOTAL_WINDOW_BYTES,
+)
+from mesh_store.messages import (
+    BUSY,
+    LACKING,
+    STALLED,
+    Declined,
+    Got,
+    Piece,
+    Redirect,
+    Want,
+    Withdraw,
+)
+from mesh_store.table import Copy, Table
+
+
+def node_of(store: bytes) -> bytes:
+    return store[1:]
+
+
+class _Child:
+    __slots__ = (
+        "active", "confirmed", "copy", "grew_at", "heard_at", "peer", "reading", "sent", "source",
+        "start", "ticket", "weight",
+    )  # fmt: skip
+
+    def __init__(self, peer: bytes, want: Want, copy: Copy, now: float) -> None:
+        self.peer, self.ticket, self.copy = peer, want.ticket, copy
+        self.source = Source(node_of(peer), want.address)
+        self.start = self.sent = self.confirmed = want.offset
+        self.heard_at = self.grew_at = now
+        self.weight = 0  # Askers sent on to it.
+        self.active, self.reading = True, False
+
+
+class Serving:
+    def __init__(self, machine: Machine, table: Table) -> None:
+        self._machine, self._outbox, self._table = machine, machine.outbox, table
+        self._children: dict[Copy, list[_Child]] = {}
+        self.active: dict[tuple[bytes, int], _Child] = {}  # Each holds a pin.
+        self._ready: dict[bytes, dict[_Child, None]] = {}  # Those that may have a piece due.
+        self._unconfirmed: Counter[bytes] = Counter()
+        self._unconfirmed_total = 0
+        self.sent_bytes = 0
+
+    def on_want(self, peer: bytes, want: Want) -> None:
+        if not 0 <= want.offset < want.size or (peer, want.ticket) in self.active:
+            raise MalformedError("a Want for no bytes, or with a ticket in use")
+        copy = self._table.copies.get(want.copy)
+        if copy is None or copy.size != want.size:
+            return self._outbox[peer].append(Declined(want.ticket, LACKING))
+        for child in list(self._children.get(copy, ())):
+            if child.peer == peer or (not child.active and child.source.node in want.avoid):
+                self._remove(child)
+        children = self._children.setdefault(copy, [])
+        if len(children) < FAN_OUT:
+            child = self.active[peer, want.ticket] = _Child(peer, want, copy, self._machine.now)
+            children.append(child)
+            self._table.pin(copy)
+            self._wake(child)
+        elif usable := [child for child in children if child.source.node not in want.avoid]:
+            lightest = min(usable, key=lambda child: child.weight)
+            lightest.weight += 1
+            self._outbox[peer].append(Redirect(want.ticket, lightest.source))
+        else:
+            self._outbox[peer].append(Declined(want.ticket, BUSY))
+
+    def on_got(self, peer: bytes, got: Got) -> None:
+        child = self.active.get((peer, got.ticket))
+        if child is None:
+            return
+        if not child.confirmed <= got.offset <= child.sent:
+            raise MalformedError("a confirmation of bytes that were not sent")
+        child.heard_at = self._machine.now
+        self._confirm(child, got.offset)
+        if got.offset == child.copy.size:
+            self._finish(child)
+            if child.copy.fault is not None or not child.source.address:
+                self._remove(child)
+
+    def on_withdraw(self, peer: bytes, withdraw: Withdraw) -> None:
+        if (child := self.active.get((peer, withdraw.ticket))) is not None:
+            self._remove(child)
+
+    def on_change(self, copy: Copy) -> None:
+        """The copy has grown, or was dropped. A whole one is still served to the end."""
+        for child in list(self._children.get(copy, ())):
+            if copy.fault is None:
+                child.grew_at = self._machine.now
+                self._wake(child)
+            elif not child.active:
+                self._remove(child)
+            elif not copy.sealed:
+                self._decline(child, LACKING)
+
+    def on_silent(self, peer: bytes) -> None:
+        for child in [child for child in self.active.values() if child.peer == peer]:
+            self._decline(child, BUSY)
+
+    def tick(self) -> None:
+        now = self._machine.now
+        for child in list(self.active.values()):
+            if now - child.heard_at > ASKER_SILENT_S:
+                self._decline(child, BUSY)
+            elif child.copy.have <= child.start and now - child.grew_at > STALLED_S:
+                self._decline(child, STALLED)
+
+    def step(self) -> None:
+        for peer, ready in list(self._ready.items()):
+            while ready and self._has_credit(peer):
+                child = next(iter(ready))
+                del ready[child]  # It comes back last, so that a peer's copies take turns.
+                length = min(PIECE_BYTES, child.copy.have - child.sent)
+                if length > 0 and not child.reading:
+                    self._read(child, length)
+            if not ready:
+                del self._ready[peer]
+
+    def check(self) -> None:
+        owed: Counter[bytes] = Counter()
+        for child in self.active.values():
+            assert child.copy.pins and child in self._children[child.copy]
+            assert child.confirmed <= child.sent <= max(child.start, child.copy.have)
+            owed[child.peer] += child.sent - child.confirmed
+        assert +owed == self._unconfirmed and owed.total() == self._unconfirmed_total
+        assert all(size < PEER_WINDOW_BYTES + PIECE_BYTES for size in owed.values())
+        for copy, children in self._children.items():
+            assert 0 < len(children) <= FAN_OUT
+            assert copy.fault is None or all(child.active for child in children)
+
+    def _has_credit(self, peer: bytes) -> bool:
+        owed = self._unconfirmed[peer]
+        return not owed or (
+            owed < PEER_WINDOW_BYTES and self._unconfirmed_total < TOTAL_WINDOW_BYTES
+        )
+
+    def _wake(self, child: _Child) -> None:
+        if child.active and child.sent < child.copy.have:
+            self._ready.setdefault(child.peer, {})[child] = None
+
+    def _read(self, child: _Child, length: int) -> None:
+        offset, child.reading = child.sent, True
+        child.sent += length
+        self._unconfirmed[child.peer] += length
+        self._unconfirmed_total += length
+        self._table.read(child.copy, offset, length, partial(self._send, child, offset))
+
+    def _send(self, child: _Child, offset: int, data: bytes, fault: Fault | None) -> None:
+        child.reading = False
+        if not child.active:
+            return
+        if fault is not None:
+            return self._decline(child, LACKING)
+        self._outbox[child.peer].append(Piece(child.ticket, offset, data))
+        self.sent_bytes += len(data)
+        self._wake(child)
+
+    def _confirm(self, child: _Child, offset: int) -> None:
+        length, child.confirmed = offset - child.confirmed, offset
+        self._unconfirmed_total -= length
+        self._unconfirmed[child.peer] -= length
+        if not self._unconfirmed[child.peer]:
+            del self._unconfirmed[child.peer]
+
+    def _decline(self, child: _Child, reason: int) -> None:
+        self._outbox[child.peer].append(Declined(child.ticket, reason))
+        self._remove(child)
+
+    def _finish(self, child: _Child) -> None:
+        if child.active:
+            child.active = False
+            del self.active[child.peer, child.ticket]
+            self._ready.get(child.peer, {}).pop(child, None)
+            self._confirm(child, child.sent)
+            self._table.unpin(child.copy)
+
+    def _remove(self, child: _Child) -> None:
+        self._finish(child)
+        children = self._children[child.copy]
+        children.remove(child)
+        if not children:
+            del self._children[child.copy]

@@ -1,0 +1,235 @@
+"""What sessions ask of the store: on their own channels, or through the node if they are remote.
+
+A new copy belongs to its session until the node seals it. News of a session's end comes two ways,
+in either order:
+
+- its channel closes, which ends its pins but not its unsealed copies: their Seal may yet come;
+- the node says SessionEnded, which drops those copies. The block of one is not reused while the
+  writer's pin stands, and an Allocate that was overtaken is refused.
+"""
+
+from collections import Counter
+from functools import partial
+
+from mesh._wire.arena import Abandon, Allocate, Granted, Hello, Pin, Place, Unpin
+from mesh._wire.codec import MalformedError
+from mesh._wire.limits import CHUNK_BYTES
+from mesh._wire.store import Chunk, ReadChunk, SessionEnded, WriteChunk
+from mesh._wire.values import Fault
+from mesh_daemons.shell.machine import Outbox
+from mesh_store.devices import file_path
+from mesh_store.spilling import Room
+from mesh_store.table import NO_BLOCK, Copy, Endings, Table, amount
+
+_HOLDERS_NAMED = 5
+_ENDED = Fault("ObjectLostError", "The session that was writing this object has ended.")
+
+
+class _Client:
+    __slots__ = ("channel", "pid", "pins", "session")
+
+    def __init__(self, channel: bytes, hello: Hello) -> None:
+        self.channel, self.session, self.pid = channel, hello.session, hello.pid
+        self.pins: dict[int, Copy] = {}
+
+
+class _Reading:
+    """A Pin that has not been answered."""
+
+    __slots__ = ("client", "missing", "pins")
+
+    def __init__(self, client: _Client, pins: tuple[int, ...]) -> None:
+        self.client, self.pins, self.missing = client, pins, len(pins)
+
+
+class Sessions:
+    def __init__(self, outbox: Outbox, table: Table, room: Room) -> None:
+        self._outbox, self._table, self._room = outbox, table, room
+        self.clients: dict[bytes, _Client] = {}
+        self._writers: dict[Copy, bytes] = {}  # The session of each unsealed copy.
+        self._ended = Endings()
+
+    def on_hello(self, channel: bytes, hello: Hello) -> None:
+        if channel in self.clients:
+            raise MalformedError("a second Hello")
+        self.clients[channel] = _Client(channel, hello)
+
+    def on_allocate(self, channel: bytes, request: Allocate) -> None:
+        client, allocator = self._client(channel, (request.pin,)), self._table.allocator
+        if request.size < 0:
+            raise MalformedError("a negative size")
+        if client.session in self._ended:
+            return self._outbox[channel].append(Granted(request.pin, (), _ENDED))
+        if request.only_warm:
+            offset = allocator.find(request.size)
+            if offset is None or not allocator.is_warm(offset, request.size):
+                return self._outbox[channel].append(Granted(request.pin, ()))
+        copy = client.pins[request.pin] = self._create(client.session, request.copy, request.size)
+
+        def answer(fault: Fault | None) -> None:
+            if fault is None and request.pin in client.pins:
+                warm = copy.offset != NO_BLOCK and allocator.is_warm(copy.offset, copy.size)
+                self._outbox[channel].append(Granted(request.pin, (self._place(copy, warm),)))
+            else:
+                self._table.drop(copy, fault or _ENDED)
+                self._refuse(client, (request.pin,), fault)
+
+        self._room.request(copy, answer)
+
+    def on_pin(self, channel: bytes, request: Pin) -> None:
+        client, table = self._client(channel, request.pins), self._table
+        if not 0 < len(request.copies) == len(request.pins) == len(set(request.pins)):
+            raise MalformedError("a Pin without a number for each copy")
+        for name in request.copies:
+            if name not in table.copies:
+                return self._outbox[channel].append(Granted(request.pins[0], (), table.lost(name)))
+        copies = [table.copies[name] for name in request.copies]
+        for pin, copy in zip(request.pins, copies, strict=True):
+            table.pin(copy)
+            client.pins[pin] = copy
+        reading = _Reading(client, request.pins)
+        for copy in copies:
+            table.when_sealed(copy, partial(self._bring_in, reading, copy))
+
+    def on_unpin(self, channel: bytes, request: Unpin) -> None:
+        self._unpin(self._client(channel, ()), request.pins)
+
+    def on_abandon(self, channel: bytes, request: Abandon) -> None:
+        copy = self._table.copies.get(request.copy)
+        if copy is not None and self._writers.get(copy) == self._client(channel, ()).session:
+            self._table.drop(copy, self._table.lost(copy.name, "was abandoned by its writer"))
+
+    def on_closed(self, channel: bytes) -> None:
+        if (client := self.clients.pop(channel, None)) is not None:
+            self._unpin(client, tuple(client.pins))
+
+    def on_ended(self, _: bytes, news: SessionEnded) -> None:
+        self._ended.add(news.session)
+        for copy in [copy for copy, writer in self._writers.items() if writer == news.session]:
+            self._table.drop(copy, self._table.lost(copy.name, "was unfinished as its writer ended"))
+
+    def on_write_chunk(self, node: bytes, chunk: WriteChunk) -> None:
+        table = self._table
+
+        def answer(fault: Fault | None) -> None:
+            self._outbox[node].append(Chunk(chunk.session, chunk.request, b"", fault))
+
+        if not 0 <= chunk.offset <= chunk.size - len(chunk.data):
+            return answer(Fault("ValueError", "The chunk lies outside its object."))
+        if chunk.session in self._ended:
+            return answer(_ENDED)
+        if chunk.offset == 0:
+            copy = self._create(chunk.session, chunk.copy, chunk.size)
+        elif (known := table.copies.get(chunk.copy)) in self._writers and known is not None:
+            if known.size != chunk.size:
+                return answer(Fault("ValueError", "The chunk's object has another size."))
+            table.pin(copy := known)
+        else:
+            return answer(table.lost(chunk.copy))
+
+        def finish(fault: Fault | None) -> None:
+            if fault is not None:
+                table.drop(copy, fault)
+            table.unpin(copy)
+            answer(fault)
+
+        def write(fault: Fault | None) -> None:
+            if fault is not None:
+                return finish(fault)
+            table.write(copy, chunk.offset, chunk.data, finish)
+
+        if copy.placed:
+            return write(None)
+        self._room.request(copy, write)
+
+    def on_read_chunk(self, node: bytes, chunk: ReadChunk) -> None:
+        table, copy = self._table, self._table.copies.get(chunk.copy)
+
+        def answer(data: bytes, fault: Fault | None) -> None:
+            self._outbox[node].append(Chunk(chunk.session, chunk.request, data, fault))
+
+        if copy is None:
+            return answer(b"", table.lost(chunk.copy))
+        if not (0 <= chunk.offset <= copy.size and 0 <= chunk.length <= CHUNK_BYTES):
+            return answer(b"", Fault("ValueError", "The chunk is too long or outside its object."))
+
+        def read(fault: Fault | None) -> None:
+            if fault is None:
+                table.read(copy, chunk.offset, min(chunk.length, copy.size - chunk.offset), answer)
+            else:
+                answer(b"", fault)
+            table.unpin(copy)
+
+        table.pin(copy)
+        table.when_sealed(copy, read)
+
+    def is_writing(self, copy: Copy) -> bool:
+        return copy in self._writers
+
+    def pinned_bytes(self) -> list[tuple[int, int]]:
+        """Process ids with how much of the arena each pins, the largest first."""
+        held: Counter[int] = Counter()
+        for client in self.clients.values():
+            copies = set(client.pins.values())
+            held[client.pid] += sum(copy.size for copy in copies if copy.offset != NO_BLOCK)
+        return (+held).most_common()
+
+    def describe_holders(self) -> str:
+        held = self.pinned_bytes()
+        words = [f"process {pid} holds {amount(size)}" for pid, size in held[:_HOLDERS_NAMED]]
+        if rest := held[_HOLDERS_NAMED:]:
+            words.append(f"{len(rest)} more hold {amount(sum(size for _, size in rest))}")
+        return ", ".join(words) or "transfers and unfinished writes hold them"
+
+    def check(self) -> None:
+        pins = Counter(copy for client in self.clients.values() for copy in client.pins.values())
+        assert all(copy.pins >= count for copy, count in pins.items())
+        for copy, session in self._writers.items():
+            assert not copy.sealed and copy.fault is None and session not in self._ended
+
+    def _client(self, channel: bytes, new_pins: tuple[int, ...]) -> _Client:
+        client = self.clients.get(channel)
+        if client is None:
+            raise MalformedError("a request before its Hello")
+        if not client.pins.keys().isdisjoint(new_pins):
+            raise MalformedError("a pin's number twice")
+        return client
+
+    def _create(self, session: bytes, name: bytes, size: int) -> Copy:
+        copy = self._table.create(name, size)
+        self._writers[copy] = session
+        copy.waiters.append(partial(self._on_settled, copy))
+        return copy
+
+    def _on_settled(self, copy: Copy, _: Fault | None) -> None:
+        del self._writers[copy]
+
+    def _bring_in(self, reading: _Reading, copy: Copy, fault: Fault | None) -> None:
+        if fault is None and copy.offset == NO_BLOCK and reading.pins[0] in reading.client.pins:
+            self._room.request(copy, partial(self._on_readable, reading))
+        else:
+            self._on_readable(reading, fault)
+
+    def _on_readable(self, reading: _Reading, fault: Fault | None) -> None:
+        client, pins = reading.client, reading.pins
+        reading.missing -= 1
+        if fault is not None:
+            self._refuse(client, pins, fault)
+        elif not reading.missing and all(map(client.pins.__contains__, pins)):
+            places = tuple(self._place(client.pins[pin], True) for pin in pins)
+            self._outbox[client.channel].append(Granted(pins[0], places))
+
+    def _refuse(self, client: _Client, pins: tuple[int, ...], fault: Fault | None) -> None:
+        if pins[0] in client.pins:  # Or else it was withdrawn, or has been refused already.
+            self._outbox[client.channel].append(Granted(pins[0], (), fault))
+            self._unpin(client, pins)
+
+    def _unpin(self, client: _Client, pins: tuple[int, ...]) -> None:
+        for pin in pins:
+            if (copy := client.pins.pop(pin, None)) is not None:
+                self._table.unpin(copy)
+
+    def _place(self, copy: Copy, warm: bool) -> Place:
+        if copy.offset == NO_BLOCK:
+            return Place(0, copy.size, file_path(self._table.disk.directory, copy.file), False)
+        return Place(copy.offset, copy.size, "", warm)

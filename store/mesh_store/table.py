@@ -1,0 +1,181 @@
+"""The copies in this store: their names, their bytes and their pins.
+
+A copy's bytes are in a block of the arena, in a file, or in both. Dropping a copy frees its name at
+once, and its bytes with the last pin. Whoever waits for a copy, or works on its bytes, holds a pin.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from mesh._wire import ids
+from mesh._wire.values import Fault
+from mesh_daemons.shell.machine import Machine
+from mesh_store.allocator import Allocator, block_bytes
+from mesh_store.devices import Arena, Disk, Done, ReadFile, WriteFile
+from mesh_store.limits import ENDINGS_KEPT, TRIM_AFTER_S, TRIM_GRANULES
+
+Then = Callable[[Fault | None], None]
+NO_BLOCK = -1
+
+
+class Copy:
+    __slots__ = ("fault", "file", "have", "name", "offset", "pins", "sealed", "size", "waiters")
+
+    def __init__(self, name: bytes, size: int) -> None:
+        self.name, self.size = name, size
+        self.offset, self.file = NO_BLOCK, 0
+        self.have = 0  # Bytes from the start that are final.
+        self.sealed = False
+        self.pins = 0
+        self.fault: Fault | None = None  # Why it was dropped.
+        self.waiters: list[Then] = []  # For the seal.
+
+    @property
+    def placed(self) -> bool:
+        return self.offset != NO_BLOCK or self.file != 0
+
+
+class Endings(OrderedDict[bytes, None]):
+    """The latest sessions or nodes to have ended."""
+
+    def add(self, name: bytes) -> None:
+        self[name] = None
+        if len(self) > ENDINGS_KEPT:
+            self.popitem(last=False)
+
+
+def amount(size: int) -> str:
+    return f"{size / (1 << 20):,.1f} MiB" if size >= 1 << 20 else f"{size:,} bytes"
+
+
+class Table:
+    def __init__(self, machine: Machine, node: bytes, arena: Arena, disk: Disk) -> None:
+        self._machine, self._arena, self.disk = machine, arena, disk
+        self.title = f"the object store of node {ids.short(node)}"
+        self.allocator = Allocator(arena.capacity)
+        self.copies: dict[bytes, Copy] = {}
+        self.dropped: dict[Copy, None] = {}  # And still pinned.
+        # Sealed, in the arena and not pinned: what can be spilled, least recently used first.
+        self.idle: OrderedDict[Copy, None] = OrderedDict()
+        self.idle_bytes = self.file_bytes = 0
+        self.on_change: Callable[[Copy], None] = lambda _: None  # It grew, or was dropped.
+
+    def create(self, name: bytes, size: int) -> Copy:
+        """A new copy without room, pinned once for the caller."""
+        if (old := self.copies.get(name)) is not None:
+            self.drop(old, self.lost(name, "was written again"))
+        copy = self.copies[name] = Copy(name, size)
+        copy.pins = 1
+        return copy
+
+    def lost(self, name: bytes, what: str = "is not there") -> Fault:
+        text = f"Object {ids.object_of(name).hex()} cannot be read from {self.title}: it {what}."
+        return Fault("ObjectLostError", text)
+
+    def seal(self, copy: Copy) -> None:
+        self.pin(copy)
+        copy.sealed, copy.have = True, copy.size
+        self._tell(copy)
+        self.unpin(copy)
+
+    def drop(self, copy: Copy, fault: Fault) -> None:
+        if copy.fault is None:
+            self.pin(copy)
+            copy.fault = fault
+            del self.copies[copy.name]
+            self.dropped[copy] = None
+            self._tell(copy)
+            self.unpin(copy)
+
+    def when_sealed(self, copy: Copy, then: Then) -> None:
+        if copy.sealed:
+            then(None)
+        elif copy.fault is not None:
+            then(copy.fault)
+        else:
+            copy.waiters.append(then)
+
+    def pin(self, copy: Copy) -> None:
+        self._unlist(copy)
+        copy.pins += 1
+
+    def unpin(self, copy: Copy) -> None:
+        copy.pins -= 1
+        if copy.pins:
+            return
+        if copy.fault is not None:
+            del self.dropped[copy]
+            self.evict(copy)
+            if copy.file:
+                self.file_bytes -= copy.size
+                self.disk.remove(copy.file)
+        elif copy.sealed and copy.offset != NO_BLOCK:
+            self.idle[copy] = None
+            self.idle_bytes += block_bytes(copy.size)
+
+    def evict(self, copy: Copy) -> None:
+        """Frees the block of a copy that is not pinned."""
+        if copy.offset != NO_BLOCK:
+            self._unlist(copy)
+            self.allocator.free(copy.offset, copy.size, self._machine.now)
+            copy.offset = NO_BLOCK
+
+    def add_file(self, copy: Copy, file: int) -> None:
+        copy.file = file
+        self.file_bytes += copy.size
+
+    def read(
+        self, copy: Copy, offset: int, length: int, then: Callable[[bytes, Fault | None], None]
+    ) -> None:
+        """From wherever the bytes are: at once from the arena, later from a file."""
+        if copy.offset != NO_BLOCK:
+            return then(self._arena.read(copy.offset + offset, length), None)
+
+        def finish(done: Done) -> None:
+            then(done.data, self.unreadable(copy, done.error) if done.error else None)
+            self.unpin(copy)
+
+        self.pin(copy)
+        self.disk.order(finish, ReadFile, copy.file, offset, length)
+
+    def write(self, copy: Copy, offset: int, data: bytes, then: Then) -> None:
+        if copy.offset != NO_BLOCK:
+            self._arena.write(copy.offset + offset, data)
+            return then(None)
+
+        def finish(done: Done) -> None:
+            text = f"A file of {self.title} in {self.disk.directory} failed: {done.error}."
+            then(Fault("OutOfDiskError", text) if done.error else None)
+            self.unpin(copy)
+
+        self.pin(copy)
+        self.disk.order(finish, WriteFile, copy.file, offset, data)
+
+    def unreadable(self, copy: Copy, error: str) -> Fault:
+        what = f"was spilled to {self.disk.directory}, and reading it back failed ({error})"
+        return self.lost(copy.name, what)
+
+    def trim(self) -> None:
+        for start, length in self.allocator.trim(self._machine.now - TRIM_AFTER_S, TRIM_GRANULES):
+            self._arena.discard(start, length)
+
+    def check(self, other_blocks: list[tuple[int, int]]) -> None:
+        copies = [*self.copies.values(), *self.dropped]
+        resident = [copy for copy in copies if copy.offset != NO_BLOCK]
+        self.allocator.check([(copy.offset, copy.size) for copy in resident] + other_blocks)
+        assert set(self.idle) == {copy for copy in resident if copy.sealed and not copy.pins}
+        assert self.idle_bytes == sum(block_bytes(copy.size) for copy in self.idle)
+        assert self.file_bytes == sum(copy.size for copy in copies if copy.file)
+        assert all(copy.pins > 0 and copy.fault for copy in self.dropped)
+        assert all(copy.placed or not copy.have for copy in copies), "a copy's bytes are nowhere"
+
+    def _unlist(self, copy: Copy) -> None:
+        if copy in self.idle:
+            del self.idle[copy]
+            self.idle_bytes -= block_bytes(copy.size)
+
+    def _tell(self, copy: Copy) -> None:
+        waiters, copy.waiters = copy.waiters, []
+        for then in waiters:
+            then(copy.fault)
+        self.on_change(copy)
