@@ -1,5 +1,6 @@
 """Downloads and unpacks a package. An archive with a path that leaves its folder is refused."""
 
+import os
 import shutil
 import stat
 import tarfile
@@ -34,6 +35,14 @@ def _open(url: str) -> Any:
     if parts.scheme in ("s3", "gs"):
         from pyarrow import fs
 
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        if parts.scheme == "s3" and endpoint and not parts.query:
+            # Given only a URL, Arrow would ask Amazon for the bucket's region.
+            region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+            query = urllib.parse.urlencode(
+                {"endpoint_override": endpoint, "region": region or "us-east-1"}
+            )
+            url = f"{url}?{query}"
         system, path = fs.FileSystem.from_uri(url)
         return system.open_input_stream(path, compression=None)
     from urllib import request

@@ -1,0 +1,149 @@
+"""The pool's decisions, with no process behind them."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mesh._wire.events import SHELL, Congested
+from mesh._wire.pool import (
+    KillWorker,
+    MemoryShort,
+    PoolReport,
+    StartWorker,
+    WorkerExited,
+    WorkerOutput,
+)
+from mesh._wire.session import Reply, Request
+from mesh_daemons.pool import events, output
+from mesh_daemons.pool.machine import PoolMachine
+
+NODE, WORKER = b"the node", b"\xab\xcd"
+
+
+class Pool:
+    def __init__(self):
+        self.machine = PoolMachine(NODE, 0.9)
+        self.tell(StartWorker(WORKER, b"job", b"", (), 1), sender=NODE)
+        self.tell(events.Forked(WORKER, 4242))
+        self.machine.outbox.clear()
+
+    def tell(self, *messages, sender=SHELL):
+        self.machine.receive(sender, messages)
+
+    def print(self, data):
+        self.tell(events.Printed(WORKER, 1, data))
+
+    def wait(self, seconds):
+        self.machine.now += seconds
+        self.machine.tick()
+
+    def take(self, kind, peer=NODE):
+        return [message for message in self.machine.outbox.pop(peer, ()) if type(message) is kind]
+
+    def lines(self):
+        return [line for message in self.take(WorkerOutput) for line in message.lines]
+
+
+@pytest.fixture
+def pool():
+    return Pool()
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.text("aé€𝄞 ")), st.sampled_from(["\n", "\r\n"]), st.integers(1, 7))
+def test_lines_do_not_depend_on_how_the_bytes_are_cut(lines, ending, size):
+    pool, data = Pool(), "".join(line + ending for line in lines).encode()
+    for at in range(0, len(data), size):
+        pool.print(data[at : at + size])
+    assert pool.lines() == lines
+
+
+def test_bytes_that_are_not_text_are_replaced(pool):
+    pool.print(b"caf\xe9\n")
+    assert pool.lines() == ["caf\ufffd"]
+
+
+def test_a_partial_line_is_sent_after_a_pause_and_its_late_end_adds_nothing(pool):
+    pool.print(b"waiting...")
+    pool.wait(output.PAUSE_S / 2)
+    assert pool.lines() == []
+    pool.wait(output.PAUSE_S)
+    assert pool.lines() == ["waiting..."]
+    pool.print(b"\n\nnext\n")
+    assert pool.lines() == ["", "next"]
+
+
+def test_an_endless_line_is_sent_in_pieces(pool):
+    for _ in range(10):
+        pool.print(b"x" * 50_000)
+    pool.print(b"\n")
+    lines = pool.lines()
+    assert max(map(len, lines)) == output.LINE_CHARACTERS
+    assert "".join(lines) == "x" * 500_000
+
+
+def test_a_progress_bar_costs_a_line_a_second(pool):
+    for step in range(1, 1001):
+        pool.print(f"\r{step}/1000".encode())
+        pool.wait(0.005)
+    pool.print(b"\n")
+    lines = pool.lines()
+    assert 4 <= len(lines) <= 6 and lines[-1] == "1000/1000"
+
+
+def test_congestion_drops_lines_and_counts_them(pool):
+    pool.tell(Congested(True), sender=NODE)
+    pool.print(b"lost\n" * 1200)
+    assert pool.lines() == []
+    pool.tell(Congested(False), sender=NODE)
+    pool.print(b"kept\n")
+    notice, kept = pool.lines()
+    assert "dropped 1,200 lines" in notice and kept == "kept"
+
+
+def test_an_exit_follows_the_output_and_quotes_its_end(pool):
+    pool.print(b"old\n" * 100 + b"last words")
+    pool.tell(events.Ended(WORKER, "exited with code 1"))
+    *_, printed, exited = pool.machine.outbox[NODE]
+    assert printed.lines == ("last words",)
+    assert exited == WorkerExited(WORKER, "exited with code 1", "old\n" * 29 + "last words")
+
+
+def test_flush_output_replies_after_partial_lines(pool):
+    pool.tell(Request(7, b"", "flush_output", {}), sender=NODE)
+    [drain] = pool.take(events.Drain, SHELL)
+    pool.print(b"no newline")
+    pool.tell(events.Drained(*drain))
+    assert pool.machine.outbox[NODE] == [WorkerOutput(WORKER, 1, ("no newline",)), Reply(7)]
+
+
+def test_a_worker_gets_its_time_to_exit(pool):
+    pool.tell(KillWorker(WORKER, 2.0), KillWorker(b"gone"), sender=NODE)
+    pool.wait(1.9)
+    assert not pool.take(events.Kill, SHELL)
+    pool.wait(0.2)
+    assert pool.take(events.Kill, SHELL) == [events.Kill(WORKER)]
+
+
+def test_a_shortage_is_not_reported_again_while_its_victim_is_going(pool):
+    def is_short(used):
+        pool.tell(PoolReport(2, 100, used, (), ""))
+        return bool(pool.take(events.Weigh, SHELL))
+
+    assert not is_short(90)
+    assert is_short(91)
+    pool.tell(events.Weighed({WORKER: 50}))
+    assert pool.take(MemoryShort) == [MemoryShort(91, 100, {WORKER: 50})]
+    assert not is_short(92)
+    pool.tell(StartWorker(b"other", b"job", b"", (), 1), KillWorker(WORKER), sender=NODE)
+    pool.wait(2)
+    assert not is_short(92)
+    pool.tell(events.Ended(WORKER, "was killed by SIGKILL"))
+    assert is_short(92)
+
+
+@pytest.mark.parametrize(("name", "found"), [("ab", 1), ("4242", 1), ("", 0), ("ff", 0)])
+def test_kill_names_one_worker_or_is_refused(pool, name, found):
+    pool.tell(Request(1, b"", "kill", {"worker": name}), sender=b"operator")
+    assert len(pool.take(events.Kill, SHELL)) == found
+    assert (pool.take(Reply, b"operator")[0].fault is None) == found
