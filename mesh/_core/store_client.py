@@ -33,6 +33,9 @@ Private = Callable[[int, int], memoryview]
 # adds up to a twentieth of what cold ones cost.
 _PATIENT_BYTES, _PATIENT_TRIES, _PAUSE_S_PER_BYTE, _LONGEST_PAUSE_S = 16 * MIB, 3, 1e-11, 0.01
 
+# Closed clients whose pins a forked child still relies on. Each later `close` looks at them again.
+_closed_parents: set[StoreClient] = set()
+
 
 class _Pin(weakref.ref[Any]):
     """Refers to the exporter of a copy's views."""
@@ -116,6 +119,12 @@ class StoreClient:
     def close(self) -> None:
         """The socket closes with the last view, which may be now."""
         self._closed = True
+        _closed_parents.add(self)
+        for client in list(_closed_parents):
+            if client._children:
+                client._notice_exits()
+            if not client._children:
+                _closed_parents.discard(client)
         self._wind_down()
 
     def before_fork(self) -> None:
@@ -142,6 +151,7 @@ class StoreClient:
             os.close(fork[0])
         if self._connection is not None:
             self._connection[0].close()
+        _closed_parents.clear()
         self._pins.clear()
         self._by_copy.clear()
         self._forget_all()
@@ -186,7 +196,7 @@ class StoreClient:
             places = self._ask(channel, numbers[0], Pin(numbers, copies))
             for number, copy, place in zip(numbers, copies, places, strict=True):
                 try:
-                    exporter = memory.shared(place, self)
+                    exporter = memory.shared(place, (self, channel))
                 except OSError as error:
                     text = f"The object store's file of an object cannot be mapped: {error}."
                     raise make_error("ObjectLostError", text) from None

@@ -24,6 +24,7 @@ _PIECE_BYTES = 8 * MIB
 # Helper threads at one time, in the whole process. Without a free one, the caller copies alone.
 _HELPERS = 3
 _MADV_POPULATE_READ = 22  # Maps many pages at once. Older kernels refuse it, and take the faults.
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -114,7 +115,7 @@ class _Piece:
 
 
 class Filling:
-    """The writing of one copy. The caller goes through every piece; helpers only get there first."""
+    """The writing of one copy. The caller goes through all pieces; helpers only get there first."""
 
     def __init__(self, memory: ArenaMemory) -> None:
         self._memory = memory
@@ -164,9 +165,6 @@ class Filling:
             if piece.data is not None:
                 self._memory.copy_in(place, piece.offset, piece.data)
                 piece.data = None
-
-
-_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
 @functools.lru_cache(maxsize=256)  # ctypes forgets an array's type with its last instance.

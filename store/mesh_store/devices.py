@@ -2,7 +2,7 @@
 
 The arena is called directly. Disk work is an order to the shell, which carries out those for one
 file in order, and answers each that has a `job` by delivering a `Done` from `SHELL`. A `Spill` or
-`Reserve` that fails leaves no file. The store only ever takes the length of the bytes that it moves.
+`Reserve` that fails leaves no file. Of the bytes that it moves, the store reads only the length.
 """
 
 import itertools

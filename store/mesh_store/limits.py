@@ -20,7 +20,7 @@ PATIENCE_S = 0.3
 # Requests within this time of one that got a file do not wait again.
 CROWDED_S = 1.0
 
-# Spilled beyond what a request needs, so that small copies go in batches. At most 1/16 of the arena.
+# Spilled beyond what a request needs, so that small copies go in batches. At most 1/16 arena.
 SPILL_AHEAD_BYTES = 32 * MIB
 
 # Threads for disk work, started on demand. Further work queues.
@@ -45,7 +45,7 @@ PEER_WINDOW_BYTES, TOTAL_WINDOW_BYTES = 4 * MIB, 64 * MIB
 # Peers that one store gives one copy to. Further askers are sent on to these.
 FAN_OUT = 2
 
-# A waiting asker speaks this often, so that its link notices silence and a busy peer is asked again.
+# A waiting asker speaks this often: so its link notices silence, and a busy peer is asked again.
 REMIND_S = 1.0
 
 # An asker that has been sent nothing is turned away when the copy here has not grown for this long.

@@ -106,7 +106,9 @@ class Sessions:
     def on_ended(self, _: bytes, news: SessionEnded) -> None:
         self._ended.add(news.session)
         for copy in [copy for copy, writer in self._writers.items() if writer == news.session]:
-            self._table.drop(copy, self._table.lost(copy.name, "was unfinished as its writer ended"))
+            self._table.drop(
+                copy, self._table.lost(copy.name, "was unfinished as its writer ended")
+            )
 
     def on_write_chunk(self, node: bytes, chunk: WriteChunk) -> None:
         table = self._table
