@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+from typing import cast
 
 from mesh_store.limits import MEMORY_SHARE
 
@@ -15,7 +16,7 @@ class SharedArena:
         self.memory = mmap.mmap(self.descriptor, capacity)
 
     def read(self, offset: int, length: int) -> bytes:
-        return self.memory[offset : offset + length]
+        return cast(bytes, memoryview(self.memory)[offset : offset + length])
 
     def write(self, offset: int, data: bytes) -> None:
         write_all(self.descriptor, memoryview(data), offset)  # No page faults, unlike the mapping.
@@ -25,7 +26,8 @@ class SharedArena:
 
     def close(self) -> None:
         """The pages are left as they are, for sessions whose arrays outlive the store."""
-        self.memory.close()
+        with contextlib.suppress(BufferError):  # A failed step has left a piece unsent.
+            self.memory.close()
         os.close(self.descriptor)
 
 

@@ -14,12 +14,16 @@ from mesh_daemons.shell.loop import Shell
 from mesh_store.arena import SharedArena, default_capacity
 from mesh_store.devices import DiskOrder
 from mesh_store.disk import DiskWorkers, SpillFolder
-from mesh_store.limits import IO_THREADS
+from mesh_store.limits import HEAP_KEPT_BYTES, IO_THREADS
 from mesh_store.machine import Store
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 def run(settings: StoreSettings) -> int:
     """Serves until it is stopped, and returns the exit code."""
+    if settings.host:
+        _keep_heap_warm()
     return lives.serve("store", settings.run_directory, lambda: _life(settings))
 
 
@@ -78,3 +82,12 @@ def _listen(shell: Shell, settings: StoreSettings, ip: str, arena: SharedArena) 
         return ""
     bound = shell.network.listen(f"tcp://{settings.host}:{settings.port or '*'}")
     return f"tcp://{ip}:{addresses.host_and_port(bound)[1]}"
+
+
+def _keep_heap_warm() -> None:
+    """Left alone, glibc gives each piece's buffers fresh pages, which cost more than encryption."""
+    import ctypes
+
+    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
+        mallopt(_M_TRIM_THRESHOLD, HEAP_KEPT_BYTES)
+        mallopt(_M_MMAP_THRESHOLD, HEAP_KEPT_BYTES // 2)

@@ -2,7 +2,9 @@
 
 The arena is called directly. Disk work is an order to the shell, which carries out those for one
 file in order, and answers each that has a `job` by delivering a `Done` from `SHELL`. A `Spill` or
-`Reserve` that fails leaves no file. Of the bytes that it moves, the store reads only the length.
+`Reserve` that fails leaves no file.
+
+Of the bytes that it moves, the store reads only the length.
 """
 
 import itertools
@@ -17,7 +19,8 @@ class Arena(Protocol):
     @property
     def capacity(self) -> int: ...
 
-    def read(self, offset: int, length: int) -> bytes: ...
+    def read(self, offset: int, length: int) -> bytes:
+        """May be a memoryview of the arena, which msgpack takes for bytes."""
 
     def write(self, offset: int, data: bytes) -> None: ...
 

@@ -42,6 +42,9 @@ PIECE_BYTES = 1 * MIB
 # but each peer may always have one, so that silent peers cannot starve the others.
 PEER_WINDOW_BYTES, TOTAL_WINDOW_BYTES = 4 * MIB, 64 * MIB
 
+# Freed heap that a store with a port keeps for the next pieces. More goes back to the system.
+HEAP_KEPT_BYTES = 32 * MIB
+
 # Peers that one store gives one copy to. Further askers are sent on to these.
 FAN_OUT = 2
 

@@ -86,7 +86,7 @@ class Store(Machine):
 
     def step(self) -> None:
         self.room.step()
-        self.serving.step()
+        self.serving.step()  # Last: its pieces are views of the arena until they are sent.
 
     def check(self) -> None:
         table, room = self.table, self.room

@@ -148,6 +148,8 @@ class Sessions:
         table, copy = self._table, self._table.copies.get(chunk.copy)
 
         def answer(data: bytes, fault: Fault | None) -> None:
+            if isinstance(data, memoryview):  # Its block may be reused before this step ends.
+                data = data.tobytes()
             self._outbox[node].append(Chunk(chunk.session, chunk.request, data, fault))
 
         if copy is None:
