@@ -38,6 +38,7 @@ class Launched:
         self.gcs_address = f"ipc://{self.run_directory}/gcs.ipc"
         self._owner, self._unanswered, self._failure = os.getpid(), 0, ""
         self._stopped = False
+        self.exit_code = 0  # The launcher's, once `stop` has returned.
         orders, self._orders = os.pipe()
         self._answers, answers = os.pipe()
         self._errors = os.memfd_create("mesh-launcher-errors")
@@ -154,8 +155,9 @@ class Launched:
         terminate(self._pidfd)
         self.wait(None)
         self.failure()
-        try:  # noqa: SIM105
-            os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
+        try:
+            ended = os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
+            self.exit_code = ended.si_status if ended else 0
         except ChildProcessError:
             pass  # The program reaps its own children.
         self._stopped = True

@@ -39,7 +39,7 @@ _KINDS: dict[str, tuple[str, Any]] = {
     "pool": ("mesh_daemons.pool.daemon", settings.PoolSettings),
 }
 _SHARED_IMPORTS = ("mesh_daemons.shell.lives", "mesh_daemons.shell.loop")
-_HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _MOST_DESCRIPTORS = 1 << 20
 _prctl = ctypes.CDLL(None).prctl
@@ -54,6 +54,7 @@ class Daemon:
         self.environment: dict[str, str] = {}  # Added to the launcher's.
         self.pid = 0  # While it runs.
         self.ending = ""  # How its last process ended.
+        self.chose_to_end = False
         self.restart_at: float | None = None
         self._started_at = self._pause_s = 0.0
 
@@ -104,7 +105,7 @@ class Daemon:
     def ended(self, status: int) -> None:
         code = os.waitstatus_to_exitcode(status)
         how = f"exited with code {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
-        words = _tail(self._path("err"))
+        self.chose_to_end, words = code == 0, _tail(self._path("err"))
         if "crashed" in words:
             words += f"\n{_tail(self._path('log'))}"
         self.pid, self.ending = 0, f"mesh-{self.kind} {how}" + (f":\n{words}" if words else "")
@@ -131,6 +132,7 @@ class Launcher:
         self._on_death = END
         self._unread = b""
         self._done = False
+        self._last_signal = signal.SIGTERM  # For the daemons, at the end.
         self.failure = ""
         self.record = ""  # A file to remove at the end.
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -155,7 +157,7 @@ class Launcher:
                     if daemon.restart_at is not None and daemon.restart_at <= time.monotonic():
                         daemon.start()
         finally:
-            self._end(list(self._daemons.values()), signal.SIGTERM)
+            self._end(list(self._daemons.values()), self._last_signal)
 
     def order_start(
         self,
@@ -191,7 +193,7 @@ class Launcher:
         self._on_death = policy
 
     def order_keep(self, record: str, log_directory: str, outlive_owner: bool) -> None:
-        """From now on, restarts whichever daemon dies."""
+        """From now on, restarts whichever daemon dies, until the node manager chooses to end."""
         self._on_death, self.record = RESTART, record
         log.configure("launcher", "info", os.path.join(log_directory, "launcher.log"))
         if outlive_owner:
@@ -214,7 +216,13 @@ class Launcher:
             return
         if daemon.kind == "pool":
             self._kill_orphans()
-        if self._on_death == RESTART:
+        if self._on_death != RESTART or self._done:
+            return
+        if daemon.kind == "node" and daemon.chose_to_end:  # It was drained, or told to stop.
+            sidecars = [other for other in self._daemons.values() if other.kind != "gcs"]
+            self._end(sidecars, signal.SIGTERM)
+            self._done |= len(sidecars) == len(self._daemons)
+        else:
             log.warning("restarting a daemon", cause=daemon.ending)
             daemon.plan_restart()
 
@@ -262,6 +270,8 @@ class Launcher:
 
     def _on_signal(self, number: int, _: object) -> None:
         self._done |= number != signal.SIGCHLD
+        if number == signal.SIGQUIT:
+            self._last_signal = signal.SIGKILL
 
 
 def _children() -> set[int]:
@@ -310,8 +320,8 @@ def main(owner: int, run_directory: str) -> int:
         owner_pidfd = os.pidfd_open(owner)
         if os.getppid() != owner:
             raise ProcessLookupError
-        _lock(run_directory)
         _remove_abandoned(os.path.dirname(run_directory))
+        _lock(run_directory)  # Only now: a process that looks at its own lock loses it.
         for module in _SHARED_IMPORTS:
             importlib.import_module(module)
         launcher = Launcher(owner_pidfd, run_directory)

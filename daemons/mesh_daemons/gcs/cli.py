@@ -1,0 +1,99 @@
+"""The `mesh-gcs` command."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from mesh._cli import options, status, terminal
+from mesh._cli.options import flag, port_flag
+from mesh._wire import addresses
+from mesh._wire.keys import load_secret
+from mesh_daemons.settings import GcsSettings
+from mesh_daemons.shell import cli
+
+BACKUP_TIMEOUT_S = 600.0
+
+app = cli.new_app("gcs", "The cluster's directory of nodes, jobs, actors and placement groups.")
+All = Annotated[bool, flag("--all", "Also list those that have ended.")]
+
+
+@app.command()
+def run(
+    run_directory: cli.OwnDirectory,
+    host: cli.Host = "0.0.0.0",
+    port: Annotated[
+        int, port_flag("--port", "0 for any free one.", "MESH_GCS_PORT")
+    ] = addresses.GCS_PORT,
+    database: options.Database = "",
+    node_timeout_s: options.NodeTimeout = 30.0,
+    log_level: options.LogLevel = options.Level.info,
+    log_file: cli.LogFile = "",
+) -> None:
+    """Run the GCS in the foreground. It makes the cluster's secret if there is none."""
+    load_secret(create=True)
+    database = database or os.path.join(run_directory, "gcs.sqlite")
+    settings = GcsSettings(run_directory, host, port, database, node_timeout_s)
+    cli.run("gcs", "mesh_daemons.gcs.daemon", settings, log_level, log_file)
+
+
+@app.command()
+def nodes(
+    everything: All = False,
+    run_directory: cli.RunDirectory = "",
+    address: options.Address = "",
+    as_json: options.Json = False,
+) -> None:
+    """List the nodes."""
+    records = cli.find("gcs", run_directory, address).ask("nodes")
+    records = [node for node in records if everything or node["alive"]]
+    terminal.show(records if as_json else list(map(status.node_row, records)), as_json)
+
+
+@app.command()
+def actors(
+    everything: All = False,
+    run_directory: cli.RunDirectory = "",
+    address: options.Address = "",
+    as_json: options.Json = False,
+) -> None:
+    """List the actors."""
+    records = cli.find("gcs", run_directory, address).ask("actors")
+    terminal.show([actor for actor in records if everything or actor["state"] != "DEAD"], as_json)
+
+
+@app.command()
+def jobs(
+    run_directory: cli.RunDirectory = "",
+    address: options.Address = "",
+    as_json: options.Json = False,
+) -> None:
+    """List the jobs."""
+    terminal.show(cli.find("gcs", run_directory, address).ask("jobs"), as_json)
+
+
+@app.command()
+def groups(
+    run_directory: cli.RunDirectory = "",
+    address: options.Address = "",
+    as_json: options.Json = False,
+) -> None:
+    """List the placement groups."""
+    terminal.show(cli.find("gcs", run_directory, address).ask("groups"), as_json)
+
+
+@app.command()
+def backup(
+    path: Annotated[str, typer.Argument(help="A new file, on the GCS's machine.")],
+    run_directory: cli.RunDirectory = "",
+    address: options.Address = "",
+    as_json: options.Json = False,
+) -> None:
+    """Copy the database while the GCS runs. Restore it with `run --database`."""
+    path = os.path.abspath(path)
+    cli.find("gcs", run_directory, address).ask("backup", BACKUP_TIMEOUT_S, path=path)
+    terminal.done(f"Wrote {path} on the GCS's machine.", {"path": path}, as_json)
+
+
+def main() -> None:
+    terminal.run(app, "mesh-gcs")

@@ -1,0 +1,74 @@
+"""The `mesh-pool` command."""
+
+from typing import Annotated
+
+import typer
+
+from mesh._cli import options, terminal
+from mesh._cli.options import flag
+from mesh_daemons.settings import PoolSettings
+from mesh_daemons.shell import cli
+
+STACK_TIMEOUT_S = 30.0
+
+app = cli.new_app("pool", "A node's worker pool: it starts, watches and ends worker processes.")
+
+
+@app.command()
+def run(
+    run_directory: cli.OwnDirectory,
+    cache_directory: Annotated[
+        str, flag("--cache-directory", "For runtime environments. By default, the run directory.")
+    ] = "",
+    memory_threshold: options.MemoryThreshold = 0.95,
+    log_level: options.LogLevel = options.Level.info,
+    log_file: cli.LogFile = "",
+) -> None:
+    """Run the pool in the foreground. It waits for its node manager."""
+    settings = PoolSettings(run_directory, cache_directory, memory_threshold)
+    cli.run("pool", "mesh_daemons.pool.daemon", settings, log_level, log_file)
+
+
+@app.command()
+def ls(
+    run_directory: cli.RunDirectory = "",
+    address: options.Address = "",
+    node: cli.Node = "",
+    as_json: options.Json = False,
+) -> None:
+    """List the workers."""
+    terminal.show(cli.find("pool", run_directory, address, node).ask("ls"), as_json)
+
+
+@app.command()
+def stack(
+    worker: Annotated[
+        str, typer.Argument(help="A pid, or the start of an id. By default, all.")
+    ] = "",
+    run_directory: cli.RunDirectory = "",
+    address: options.Address = "",
+    node: cli.Node = "",
+    as_json: options.Json = False,
+) -> None:
+    """Show where each thread of a worker is."""
+    pool = cli.find("pool", run_directory, address, node)
+    dumps = pool.ask("stack", STACK_TIMEOUT_S, worker=worker)
+    texts = [f"Worker {dump['worker']}, pid {dump['pid']}\n{dump['stack']}" for dump in dumps]
+    terminal.done("\n".join(texts) or "The pool has no worker.", dumps, as_json)
+
+
+@app.command()
+def kill(
+    worker: Annotated[str, typer.Argument(help="A pid, or the start of an id.")],
+    run_directory: cli.RunDirectory = "",
+    address: options.Address = "",
+    node: cli.Node = "",
+    as_json: options.Json = False,
+) -> None:
+    """Kill a worker. Its task is retried, or its actor restarted, as after any crash."""
+    killed = cli.find("pool", run_directory, address, node).ask("kill", worker=worker)
+    terminal.done(f"Killed worker {killed['worker']}, pid {killed['pid']}.", killed, as_json)
+
+
+def main() -> None:
+    terminal.run(app, "mesh-pool")

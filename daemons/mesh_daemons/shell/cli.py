@@ -1,0 +1,85 @@
+"""What the daemons' commands share: `status`, `health`, and how each finds its daemon."""
+
+import importlib
+import os
+from typing import Annotated, Any
+
+import typer
+
+from mesh._cli import options, reach, terminal
+from mesh._cli.options import flag
+from mesh._cli.terminal import CommandError
+from mesh_daemons.shell import log
+
+HEALTH_TIMEOUT_S = 3.0  # A daemon that takes longer to answer is not healthy.
+
+RunDirectory = Annotated[
+    str,
+    flag(
+        "--run-directory",
+        "The daemon's run directory. By default, that of the node last started on this machine.",
+    ),
+]
+OwnDirectory = Annotated[
+    str, flag("--run-directory", "For sockets. A node's three daemons must be given the same one.")
+]
+Node = Annotated[str, flag("--node", "Ask this node of the cluster, by the start of its id.")]
+Host = Annotated[str, flag("--host", "The interface to listen on.")]
+LogFile = Annotated[str, flag("--log-file", "Log here, with rotation, not to standard error.")]
+
+
+def new_app(kind: str, summary: str) -> typer.Typer:
+    app = terminal.new_app(summary)
+
+    @app.command()
+    def status(
+        run_directory: RunDirectory = "",
+        address: options.Address = "",
+        node: Node = "",
+        as_json: options.Json = False,
+    ) -> None:
+        """Show what the daemon says of itself."""
+        terminal.show(find(kind, run_directory, address, node).ask("status"), as_json)
+
+    @app.command()
+    def health(
+        run_directory: RunDirectory = "",
+        address: options.Address = "",
+        node: Node = "",
+        as_json: options.Json = False,
+    ) -> None:
+        """Exit with 0 if the daemon is at work, or else with 1 and the reason."""
+        try:
+            state = find(kind, run_directory, address, node).ask("status", HEALTH_TIMEOUT_S)
+            problem = state.get("closed", "") if state.get("joined", True) else "not joined yet"
+        except (CommandError, ConnectionError) as error:
+            problem = str(error)
+        if as_json:
+            terminal.print_json({"healthy": not problem, "problem": problem})
+        else:
+            print(f"unhealthy: {problem}" if problem else "healthy")
+        raise typer.Exit(int(bool(problem)))
+
+    return app
+
+
+def find(kind: str, run_directory: str, address: str, node: str = "") -> reach.Target:
+    if kind == "gcs":
+        here = os.path.exists(os.path.join(run_directory, "gcs.lock"))
+        if run_directory and (here or not address):
+            return reach.local(run_directory, kind)
+        return reach.gcs(address)
+    if not node and (directory := run_directory or (not address and reach.local_run_directory())):
+        return reach.local(directory, kind)
+    cluster = reach.gcs(address)
+    nodes = reach.living_nodes(cluster)
+    if not node and len(nodes) > 1:
+        raise CommandError("the cluster has several nodes: choose one with --node")
+    return reach.part_of(reach.by_prefix(nodes, "node", node), kind, cluster)
+
+
+def run(kind: str, module: str, settings: Any, log_level: str, log_file: str) -> None:
+    """Runs a daemon in this process, and exits with its code."""
+    log.configure(kind, log_level, log_file)
+    settings = settings._replace(run_directory=os.path.abspath(settings.run_directory))
+    raise typer.Exit(importlib.import_module(module).run(settings))

@@ -1,0 +1,33 @@
+"""The `mesh` command. It imports only what the sub-command that was typed needs."""
+
+import importlib
+import sys
+
+# Sub-commands that live elsewhere, as a typer `app`: its module, the extra it needs, and its help.
+MOUNTED = {
+    "serve": ("mesh.serve._cli", "serve", "Run, inspect and stop Serve applications."),
+}
+
+
+def main() -> None:
+    command = sys.argv[1] if len(sys.argv) > 1 else ""
+    if command == "as-ray":  # Importing typer would add to every program's start.
+        sys.exit(importlib.import_module("mesh.as_ray._run").main(sys.argv[2:]))
+    from mesh._cli import terminal
+
+    if command not in MOUNTED:
+        from mesh._cli.commands import app
+
+        terminal.run(app, "mesh")
+    module, extra, _ = MOUNTED[command]
+    try:
+        app = importlib.import_module(module).app
+    except ModuleNotFoundError as error:
+        if not extra:
+            raise
+        terminal.fail(
+            f"mesh {command}",
+            f"needs mesh's {extra!r} extra, which is not installed ({error}). In mesh's checkout, "
+            f"run: pip install '.[{extra}]'",
+        )
+    terminal.run(app, f"mesh {command}", sys.argv[2:])

@@ -1,0 +1,32 @@
+"""The sub-commands of `mesh`."""
+
+from typing import Annotated
+
+from mesh._cli import MOUNTED, doctor, start, status, terminal
+from mesh._cli.options import flag
+from mesh._wire.keys import load_secret
+
+app = terminal.new_app("Start, inspect and stop mesh clusters, and run programs written for Ray.")
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    start.start
+)
+app.command()(start.stop)
+app.command()(status.status)
+app.command()(doctor.doctor)
+
+
+@app.command()
+def token(
+    create: Annotated[bool, flag("--create", "Make this user's secret if there is none.")] = False,
+) -> None:
+    """Print the secret, to set as MESH_TOKEN on another machine."""
+    print(load_secret(create))
+
+
+def _listed_only() -> None:
+    """Stands in `mesh --help` for a sub-command that `main` hands over before typer is asked."""
+
+
+app.command("as-ray", help="Run a program written for Ray, unchanged.")(_listed_only)
+for _name, (_, _, _summary) in MOUNTED.items():
+    app.command(_name, help=_summary)(_listed_only)

@@ -1,0 +1,84 @@
+"""Finds the daemon that a command means, on this machine or in a cluster."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mesh import _launch
+from mesh._cli.terminal import CommandError
+from mesh._wire import addresses, ids
+from mesh._wire.client import Client
+
+ANSWER_TIMEOUT_S = 10.0  # For a question that a daemon answers from its tables.
+
+
+class Target(NamedTuple):
+    """A daemon: the one at `address`, or the one named `to` behind it."""
+
+    address: str
+    to: bytes = b""
+    only_way_in: bool = False  # The address may be a port-forward: ask every daemon through it.
+
+    def ask(self, verb: str, timeout_s: float = ANSWER_TIMEOUT_S, /, **arguments: Any) -> Any:
+        with Client(self.address) as client:
+            return client.request(verb, self.to_for(client), timeout_s, **arguments)
+
+    def to_for(self, client: Client) -> bytes:
+        return b"" if self.to == client.peer else self.to
+
+
+def local(run_directory: str, kind: str) -> Target:
+    address = addresses.ipc(os.path.abspath(run_directory), kind)
+    if not _launch.is_listening(address.removeprefix("ipc://")):
+        raise CommandError(f"no mesh-{kind} answers in {run_directory}")
+    return Target(address)
+
+
+def local_run_directory() -> str | None:
+    """Of the newest node that `mesh start` runs here, or else of the newest `mesh.init()`."""
+    if not sys.platform.startswith("linux"):
+        return None
+    if started := _launch.started_nodes():
+        return str(started[0]["run_directory"])
+    running = [e for e in os.scandir(_launch.user_directory()) if _launch.lock_holder(e.path)]
+    running = [entry for entry in running if os.path.exists(f"{entry.path}/gcs.lock")]
+    return max(running, key=lambda entry: entry.stat().st_ctime).path if running else None
+
+
+def gcs(address: str) -> Target:
+    """The GCS, directly or through a node: commands take every address that `init` takes."""
+    scheme, _, rest = (address := address.strip()).partition("://")
+    if scheme in ("mesh", "ray"):
+        return Target(rest, ids.GCS, only_way_in=True)
+    if address and address != "auto":
+        return Target(address, ids.GCS)
+    if found := _launch.find_local_cluster():
+        return Target(found, ids.GCS)
+    if directory := local_run_directory():
+        return local(directory, "gcs")
+    raise CommandError(
+        "no cluster runs on this machine: start one with `mesh start --head`, or name one with "
+        "--address"
+    )
+
+
+def living_nodes(cluster: Target) -> list[dict[str, Any]]:
+    return [node for node in cluster.ask("nodes") if node["alive"]]
+
+
+def part_of(node: dict[str, Any], kind: str, cluster: Target) -> Target:
+    """A node's manager, store or pool."""
+    node_id = bytes.fromhex(node["node"])
+    name = {"node": node_id, "store": ids.store_of(node_id), "pool": ids.pool_of(node_id)}[kind]
+    return Target(cluster.address if cluster.only_way_in else node["address"], name)
+
+
+def by_prefix(records: Sequence[dict[str, Any]], field: str, prefix: str) -> dict[str, Any]:
+    """The one record whose id, in `field`, starts so: people need only type the start of an id."""
+    matches = [record for record in records if record[field].startswith(prefix.strip().lower())]
+    if len(matches) != 1:
+        known = ", ".join(record[field] for record in (matches or records)[:20]) or "none"
+        problem = "more than one" if matches else "no"
+        raise CommandError(f"{problem} living {field} has an id that starts {prefix!r} ({known})")
+    return matches[0]

@@ -1,0 +1,228 @@
+"""`mesh start` and `mesh stop`: a node on this machine, whose daemons are restarted if they die."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from mesh import _launch
+from mesh._cli import options, terminal
+from mesh._cli.options import flag, port_flag
+from mesh._cli.terminal import CommandError
+from mesh._wire import addresses, ids
+from mesh._wire.client import Client
+from mesh._wire.keys import load_secret
+from mesh._wire.limits import LINK_GRACE_S
+
+DRIVER_PORT = 10001  # A head's node manager takes it if it is free: remote drivers expect it there.
+START_TIMEOUT_S = 60.0  # For daemons that neither answer nor die. Then they are stopped.
+STOP_TIMEOUT_S = 30.0  # For a launcher to end. Then `mesh stop` fails.
+
+# Flags of `ray start` that set up parts that a node of mesh does not have.
+_WITHOUT_EFFECT = {"--disable-usage-stats", "--no-redirect-output", "--no-monitor"}
+_WITHOUT_EFFECT_WITH_VALUE = {
+    "--dashboard-agent-grpc-port", "--dashboard-agent-listen-port", "--dashboard-host",
+    "--dashboard-port", "--include-dashboard", "--include-log-monitor", "--log-color",
+    "--log-style", "--max-worker-port", "--metrics-export-port", "--min-worker-port",
+    "--plasma-directory", "--runtime-env-agent-port", "--worker-port-list",
+}  # fmt: skip
+
+
+def start(
+    context: typer.Context,
+    head: Annotated[bool, flag("--head", "Start a new cluster, with its GCS here.")] = False,
+    address: Annotated[str, flag("--address", "Join the cluster at this host:port.")] = "",
+    block: Annotated[bool, flag("--block", "Stay in the foreground until stopped.")] = False,
+    port: Annotated[
+        int, port_flag("--port", "The GCS's port; 0 for any.", "MESH_GCS_PORT")
+    ] = addresses.GCS_PORT,
+    node_port: Annotated[
+        int | None,
+        typer.Option(
+            "--node-manager-port",
+            "--ray-client-server-port",
+            envvar="MESH_NODE_PORT",
+            min=0,
+            max=65535,
+            metavar="PORT",
+            help=f"For other nodes and remote drivers. By default {DRIVER_PORT} on a head, or any.",
+        ),
+    ] = None,
+    store_port: Annotated[
+        int, port_flag("--object-manager-port", "The store's port; 0 for any.", "MESH_STORE_PORT")
+    ] = 0,
+    ip: options.NodeIp = "",
+    host: Annotated[str, flag("--host", "The interface to listen on. By default, all.")] = "",
+    num_cpus: options.NumCpus = None,
+    num_gpus: options.NumGpus = None,
+    memory: options.Memory = None,
+    resources: options.Resources = "",
+    labels: options.Labels = "",
+    store_memory: options.StoreMemory = None,
+    spill_directory: options.SpillDirectory = "",
+    memory_threshold: options.MemoryThreshold = 0.95,
+    database: options.Database = "",
+    node_timeout_s: options.NodeTimeout = 30.0,
+    link_grace_s: options.LinkGrace = LINK_GRACE_S,
+    temp_directory: Annotated[str, flag("--temp-dir", "Where to make the run directory.")] = "",
+    log_directory: Annotated[
+        str, flag("--log-dir", "Keeps the logs after a stop. By default, in the run directory.")
+    ] = "",
+    log_level: options.LogLevel = options.Level.info,
+    as_json: options.Json = False,
+) -> None:
+    """Start a node here, to head a new cluster or to join one."""
+    _pass_over(context.args)
+    if head == bool(address) and not (head and address == os.environ.get("MESH_ADDRESS")):
+        context.fail("give either --head, to start a cluster, or --address, to join one")
+    node = options.node_offer(num_cpus, num_gpus, memory, resources, labels)
+    address = "" if head else _find_cluster(address)
+    load_secret(create=head)
+    ip = ip or addresses.own_ip(addresses.host_and_port(address)[0])
+    host = host or (ip if socket.gethostbyname(ip).startswith("127.") else "0.0.0.0")
+    if node_port is None:
+        node_port = DRIVER_PORT if head and is_free(host, DRIVER_PORT) else 0
+    common = {"host": host, "link_grace_s": link_grace_s}
+    store = {"port": store_port, "capacity": store_memory, "spill_directory": spill_directory}
+    fields: dict[str, dict[str, Any]] = {
+        "gcs": {"host": host, "port": port, "database": database, "node_timeout_s": node_timeout_s},
+        "node": node | common | {"port": node_port, "ip": ip, "head": head, "gcs_address": address},
+        "store": store | common,
+        "pool": {"memory_threshold": memory_threshold},
+    }
+    launched = _launch.Launched(temp_directory or None)
+    try:
+        started = _bring_up(launched, fields, log_level, log_directory, block)
+    except BaseException:
+        launched.stop()
+        raise
+    _report(started, as_json)
+    if block:
+        _block(launched)
+
+
+def _pass_over(arguments: list[str]) -> None:
+    remaining = iter(arguments)
+    for argument in remaining:
+        name, equals, _ = argument.partition("=")
+        if name not in _WITHOUT_EFFECT | _WITHOUT_EFFECT_WITH_VALUE:
+            raise typer.BadParameter(f"mesh start has no option {name}")
+        if name in _WITHOUT_EFFECT_WITH_VALUE and not equals:
+            next(remaining, None)
+        print(f"mesh: {name} has no effect on a node of mesh", file=sys.stderr)
+
+
+def _find_cluster(address: str) -> str:
+    """Finds out now what a node would go on trying in the background."""
+    if address == "auto" and not (address := _launch.find_local_cluster() or ""):
+        raise CommandError("--address auto: `mesh start` runs no cluster on this machine")
+    if "://" in address:
+        raise CommandError(f"--address must be the GCS's host:port, not {address!r}")
+    with Client(address) as client:
+        if client.peer != ids.GCS:
+            raise CommandError(
+                f"{address} is a node's port, not the GCS's: give the address that "
+                "`mesh start --head` printed"
+            )
+        client.request("status", timeout_s=3)
+    return "{}:{}".format(*addresses.host_and_port(address))
+
+
+def is_free(host: str, port: int) -> bool:
+    try:
+        socket.create_server((host, port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def _bring_up(
+    launched: _launch.Launched,
+    fields: dict[str, dict[str, Any]],
+    log_level: str,
+    log_directory: str,
+    block: bool,
+) -> dict[str, Any]:
+    """Until the node has joined, any daemon's death ends them all, with its cause."""
+    gcs, node = fields["gcs"], fields["node"]
+    logs = os.path.abspath(log_directory or os.path.join(launched.run_directory, "logs"))
+    if node["head"]:
+        gcs["database"] = gcs["database"] or os.path.join(launched.run_directory, "gcs.sqlite")
+        launched.start("gcs", gcs, "", log_level, logs)
+        status = launched.wait_until_ready("gcs", "", START_TIMEOUT_S)
+        gcs["port"] = addresses.host_and_port(status["address"])[1]
+        launched.start("gcs", gcs, "", log_level, logs)  # A restart keeps the port.
+        node["gcs_address"] = f"{node['ip']}:{gcs['port']}"
+    for kind in _launch.NODE_DAEMONS:
+        launched.start(kind, fields[kind], "", log_level, logs)
+    status = launched.wait_until_ready("node", "", START_TIMEOUT_S)
+    node["port"] = addresses.host_and_port(status["address"])[1]
+    launched.start("node", node, "", log_level, logs)
+    record = _launch.write_record(launched.run_directory, node["gcs_address"], node["head"])
+    launched.ask("keep", record=record, log_directory=logs, outlive_owner=not block)
+    return {
+        "node": status["node"],
+        "head": node["head"],
+        "address": node["gcs_address"],
+        "driver_address": f"mesh://{node['ip']}:{node['port']}",
+        "run_directory": launched.run_directory,
+        "logs": logs,
+        "pid": launched.pid,
+    }
+
+
+def _report(started: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        terminal.print_json(started)
+    else:
+        did = "heads a new cluster" if started["head"] else "has joined the cluster"
+        print(f"Node {started['node']} {did} at {started['address']}.\n")
+        steps = [
+            ("Add a node", f"mesh start --address {started['address']}"),
+            ("Connect here", 'mesh.init("auto")'),
+            ("Connect from afar", f'mesh.init("{started["driver_address"]}")'),
+            ("Other machines need", "MESH_TOKEN, set to what `mesh token` prints here"),
+            ("Logs", started["logs"]),
+            ("Inspect and stop", "mesh status, mesh doctor, mesh stop"),
+        ]
+        terminal.print_table((), steps)
+    sys.stdout.flush()
+
+
+def _block(launched: _launch.Launched) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        launched.wait(None)
+    launched.stop()
+    if launched.exit_code:
+        raise CommandError(launched.failure())
+
+
+def stop(
+    force: Annotated[
+        bool, typer.Option("--force", "-f", envvar="MESH_FORCE", help="Kill the daemons at once.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Stop what `mesh start` started here, and nothing else."""
+    started = _launch.started_nodes()
+    for record in sorted(started, key=lambda record: record["head"]):  # The GCS hears of the rest.
+        with contextlib.suppress(ProcessLookupError):
+            _stop_launcher(record["pid"], signal.SIGQUIT if force else signal.SIGTERM)
+    stopped = f"Stopped {len(started)} node{'s' * (len(started) > 1)}."
+    terminal.done(stopped if started else "`mesh start` runs no node here.", started, as_json)
+
+
+def _stop_launcher(pid: int, number: int) -> None:
+    pidfd = os.pidfd_open(pid)
+    try:
+        signal.pidfd_send_signal(pidfd, number)
+        signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+        if not _launch.has_ended(pidfd, STOP_TIMEOUT_S):
+            raise CommandError(f"process {pid} has not stopped after {STOP_TIMEOUT_S:g} s")
+    finally:
+        os.close(pidfd)

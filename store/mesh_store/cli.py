@@ -1,0 +1,62 @@
+"""The `mesh-store` command."""
+
+from typing import Annotated
+
+from mesh._cli import options, terminal
+from mesh._cli.options import port_flag
+from mesh._wire.keys import load_secret
+from mesh._wire.limits import LINK_GRACE_S
+from mesh_daemons.settings import StoreSettings
+from mesh_daemons.shell import cli
+
+SPILL_TIMEOUT_S = 600.0
+
+app = cli.new_app("store", "A node's object store: shared memory, spilling and transfer.")
+
+
+@app.command()
+def run(
+    run_directory: cli.OwnDirectory,
+    host: cli.Host = "0.0.0.0",
+    port: Annotated[int, port_flag("--port", "0 for any free one.", "MESH_STORE_PORT")] = 0,
+    capacity: options.StoreMemory = None,
+    spill_directory: options.SpillDirectory = "",
+    link_grace_s: options.LinkGrace = LINK_GRACE_S,
+    log_level: options.LogLevel = options.Level.info,
+    log_file: cli.LogFile = "",
+) -> None:
+    """Run the store in the foreground. It waits for its node manager."""
+    load_secret()
+    settings = StoreSettings(run_directory, host, port, capacity, spill_directory, link_grace_s)
+    cli.run("store", "mesh_store.daemon", settings, log_level, log_file)
+
+
+@app.command()
+def ls(
+    limit: options.Limit = 100,
+    run_directory: cli.RunDirectory = "",
+    address: options.Address = "",
+    node: cli.Node = "",
+    as_json: options.Json = False,
+) -> None:
+    """List the copies of objects that the store holds."""
+    copies = cli.find("store", run_directory, address, node).ask("ls", limit=limit + 1)
+    terminal.show_some(copies, limit, as_json)
+
+
+@app.command()
+def spill(
+    run_directory: cli.RunDirectory = "",
+    address: options.Address = "",
+    node: cli.Node = "",
+    as_json: options.Json = False,
+) -> None:
+    """Move to disk every copy that no process is reading."""
+    store = cli.find("store", run_directory, address, node)
+    spilled = store.ask("spill", SPILL_TIMEOUT_S)
+    size = terminal.size(spilled["bytes"])
+    terminal.done(f"Spilled {size}, in {spilled['objects']:,} objects.", spilled, as_json)
+
+
+def main() -> None:
+    terminal.run(app, "mesh-store")
