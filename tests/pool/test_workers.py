@@ -95,6 +95,11 @@ def test_variables_that_are_read_at_start_up():
     assert within(lambda: sys.flags.optimize, env_vars={"PYTHONOPTIMIZE": "1"}) == 1
 
 
+def test_a_relative_pythonpath_starts_at_the_working_dir(write):
+    fields = {"working_dir": write({"src/deep.py": "X = 5"}), "env_vars": {"PYTHONPATH": "src"}}
+    assert within(lambda: __import__("deep").X, **fields) == 5
+
+
 def test_shipped_code_reaches_workers_and_their_children(write):
     def look():
         import shipped

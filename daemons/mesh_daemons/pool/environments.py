@@ -98,8 +98,11 @@ class Environments:
             words = tuple(shlex.split(executable))
             interpreter = Interpreter(words, (*variables.items(),), files.working_dir, start.job)
         else:
-            job = start.job if "PYTHONPATH" in at_start else b""
-            interpreter = Interpreter(command, tuple(sorted(at_start.items())), "", job)
+            interpreter = Interpreter(command, tuple(sorted(at_start.items())))
+            if "PYTHONPATH" in at_start:  # Relative entries are relative to where it starts.
+                directory = files.working_dir or environment.directory
+                directory = directory if os.path.isdir(directory) else ""
+                interpreter = interpreter._replace(directory=directory, job=start.job)
 
         paths = (*files.modules, files.working_dir) if files.working_dir else files.modules
         if paths:

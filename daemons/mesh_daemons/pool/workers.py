@@ -19,7 +19,8 @@ from mesh_daemons.pool.templates import Interpreter, Process, Template
 from mesh_daemons.shell import log
 from mesh_daemons.worker import SetupError
 
-IDLE_TEMPLATES = 4  # Without workers, besides the default. Past this, the longest idle is ended.
+# Templates without workers, besides the default, are ended past this number or after this long.
+IDLE_TEMPLATES, IDLE_TEMPLATE_S = 4, 60.0
 FORKS_ASKED = 8  # Of one template at a time, so that its socket never fills. Others queue.
 TEMPLATE_START_S = 600.0  # A template that is not ready by then is killed, and its workers fail.
 _READ_BYTES = 1 << 16
@@ -50,13 +51,21 @@ class _Family:
         self.interpreter = interpreter
         self.held: tuple[str, ...] = ()  # Cache entries that the template itself runs from.
         self.ready = False
-        self.deadline: asyncio.TimerHandle | None = None
+        self._deadline: asyncio.TimerHandle | None = None
         self.queued: dict[bytes, _Worker] = {}
         self.asked: dict[bytes, _Worker] = {}
         self.running: dict[bytes, _Worker] = {}
 
     def is_idle(self) -> bool:
         return not (self.queued or self.asked or self.running)
+
+    def set_deadline(self, delay_s: float, act: Callable[[], None]) -> None:
+        self.clear_deadline()
+        self._deadline = asyncio.get_running_loop().call_later(delay_s, act)
+
+    def clear_deadline(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
 
 
 class Workers:
@@ -111,8 +120,7 @@ class Workers:
     def close(self) -> None:
         """The caller then ends whatever children the pool has."""
         for family in self._families:
-            if family.deadline is not None:
-                family.deadline.cancel()
+            family.clear_deadline()
             family.template.close()
         for worker in self._workers.values():
             if worker.building is not None:
@@ -146,7 +154,7 @@ class Workers:
                 family = self._found(interpreter, templates.execute(interpreter))
             except (OSError, ValueError) as error:
                 return self._fail_start(worker, interpreter, _explain(error))
-            if interpreter.command:
+            if interpreter.command or interpreter.directory:
                 family.held = self._environments.hold(recipe.held)
         self._serving[interpreter] = worker.family = family
         family.queued[worker.id] = worker
@@ -156,7 +164,7 @@ class Workers:
         family = self._serving[interpreter] = _Family(interpreter)
         on_news = functools.partial(self._on_news, family)
         family.template = Template(process, on_news, functools.partial(self._on_orphaned, family))
-        family.deadline = self._loop.call_later(TEMPLATE_START_S, family.template.kill)
+        family.set_deadline(TEMPLATE_START_S, family.template.kill)
         self._families.add(family)
         return family
 
@@ -185,8 +193,8 @@ class Workers:
     def _on_news(self, family: _Family, news: int, name: bytes, detail: Any) -> None:
         if news == template.READY:
             family.ready = True
-            assert family.deadline is not None
-            family.deadline.cancel()
+            family.clear_deadline()
+            self._note_if_idle(family)
         elif (worker := self._workers.get(name)) is None:
             return
         elif news == template.FORKED:
@@ -245,20 +253,27 @@ class Workers:
         if (family := worker.family) is not None:
             for table in (family.queued, family.asked, family.running):
                 table.pop(worker.id, None)
-            if family.is_idle():
-                self._retire_idle()
+            self._note_if_idle(family)
         self._tell(events.Ended(worker.id, cause, worker.setup_error))
 
-    def _retire_idle(self) -> None:
-        idle = [key for key, f in self._serving.items() if key != _DEFAULT and f.is_idle()]
-        for interpreter in idle[:-IDLE_TEMPLATES]:
-            self._serving.pop(interpreter).template.kill()
+    def _note_if_idle(self, family: _Family) -> None:
+        if family.interpreter == _DEFAULT or not family.is_idle() or family not in self._families:
+            return
+        if family.ready:
+            family.set_deadline(IDLE_TEMPLATE_S, functools.partial(self._retire, family))
+        idle = [f for key, f in self._serving.items() if key != _DEFAULT and f.is_idle()]
+        for surplus in idle[:-IDLE_TEMPLATES]:
+            self._retire(surplus)
+
+    def _retire(self, family: _Family) -> None:
+        if family.is_idle() and self._serving.get(family.interpreter) is family:
+            del self._serving[family.interpreter]
+            family.template.kill()
 
     def _on_orphaned(self, family: _Family, cause: str, output: str) -> None:
         """A template has ended. Its workers die with it, and what they started is now ours."""
         self._families.remove(family)
-        assert family.deadline is not None
-        family.deadline.cancel()
+        family.clear_deadline()
         if self._serving.get(family.interpreter) is family:
             del self._serving[family.interpreter]
             log.warning("a template ended", cause=cause, output=output)
