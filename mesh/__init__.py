@@ -1,0 +1,100 @@
+"""A distributed runtime for Python: remote tasks and actors over a shared-memory object store.
+
+Each name is imported on first use, so importing mesh costs nothing and starts nothing.
+"""
+
+import importlib
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from mesh import actor as actor
+    from mesh import exceptions as exceptions
+    from mesh import util as util
+    from mesh._core.api import cancel, get, get_actor, kill, put, remote, wait, why
+    from mesh._core.cluster import available_resources, cluster_resources, nodes
+    from mesh._core.identifiers import (
+        ActorID,
+        JobID,
+        NodeID,
+        PlacementGroupID,
+        TaskID,
+        UniqueID,
+        WorkerID,
+    )
+    from mesh._core.refs import ObjectRef
+    from mesh._core.startup import init, is_initialized, shutdown
+    from mesh._core.streams import DynamicObjectRefGenerator, ObjectRefGenerator
+    from mesh._executor import Executor
+    from mesh._progress import progress
+    from mesh.actor import method
+    from mesh.runtime_context import get_gpu_ids, get_runtime_context
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ActorID",
+    "DynamicObjectRefGenerator",
+    "Executor",
+    "JobID",
+    "NodeID",
+    "ObjectRef",
+    "ObjectRefGenerator",
+    "PlacementGroupID",
+    "TaskID",
+    "UniqueID",
+    "WorkerID",
+    "available_resources",
+    "cancel",
+    "cluster_resources",
+    "get",
+    "get_actor",
+    "get_gpu_ids",
+    "get_runtime_context",
+    "init",
+    "is_initialized",
+    "kill",
+    "method",
+    "nodes",
+    "progress",
+    "put",
+    "remote",
+    "shutdown",
+    "wait",
+    "why",
+]
+
+_NAMES_IN = {
+    "_core.api": "cancel get get_actor kill put remote wait why",
+    "_core.cluster": "available_resources cluster_resources nodes",
+    "_core.identifiers": "ActorID JobID NodeID PlacementGroupID TaskID UniqueID WorkerID",
+    "_core.refs": "ObjectRef",
+    "_core.startup": "init is_initialized shutdown",
+    "_core.streams": "DynamicObjectRefGenerator ObjectRefGenerator",
+    "_executor": "Executor",
+    "_progress": "progress",
+    "actor": "method",
+    "runtime_context": "get_gpu_ids get_runtime_context",
+}
+_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names.split()}
+
+
+def _look_up(name: str) -> object:
+    if name in _MODULE_OF:
+        module = importlib.import_module(f"{__name__}.{_MODULE_OF[name]}")
+        globals()[name] = getattr(module, name)
+        return globals()[name]
+    from importlib.util import find_spec
+
+    # `as_ray` acts when it is imported, so only an import statement may bring it.
+    is_public = name.isidentifier() and not name.startswith("_") and name != "as_ray"
+    if is_public and find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # A type checker would take every misspelt name for good.
+    __getattr__ = _look_up

@@ -42,6 +42,23 @@ def framed(batch: bytes) -> bytes:
     return LENGTH.pack(len(batch)) + batch
 
 
+def split_frames(data: bytes) -> tuple[list[Any], bytes, int]:
+    """The messages of the whole frames, the bytes after those, and how many the next one needs."""
+    messages: list[Any] = []
+    at, end = 0, len(data)
+    while at < end:
+        stop = at + LENGTH.size
+        if stop <= end:
+            stop += LENGTH.unpack_from(data, at)[0]
+        if stop > end:
+            if stop - at > FRAME_BYTES:
+                raise MalformedError(f"a frame of {stop - at:,} bytes, over {FRAME_BYTES:,}")
+            return messages, data[at:], stop - at
+        messages += decode(data[at + LENGTH.size : stop])
+        at = stop
+    return messages, b"", 0
+
+
 class Reassembler:
     """Turns the bytes of a stream back into messages."""
 
@@ -58,17 +75,7 @@ class Reassembler:
             if self._have < self._need:
                 return []
             data, self._parts = b"".join(self._parts), []
-        messages: list[Any] = []
-        at, end = 0, len(data)
-        while at < end:
-            stop = at + 4
-            if stop <= end:
-                stop += LENGTH.unpack_from(data, at)[0]
-            if stop > end:
-                if stop - at > FRAME_BYTES:
-                    raise MalformedError(f"a frame of {stop - at:,} bytes, over {FRAME_BYTES:,}")
-                self._parts, self._have, self._need = [data[at:]], end - at, stop - at
-                break
-            messages += decode(data[at + 4 : stop])
-            at = stop
+        messages, rest, self._need = split_frames(data)
+        if rest:
+            self._parts, self._have = [rest], len(rest)
         return messages

@@ -82,11 +82,20 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(cls: type[Record], data: bytes) -> Record:
+    annotation: Any = cls
     try:
-        record: Record = _reader(cls)(msgpack.unpackb(data, use_list=False, strict_map_key=False))
+        record: Record = _reader(annotation)(
+            msgpack.unpackb(data, use_list=False, strict_map_key=False)
+        )
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise MalformedError(f"undecodable {cls.__name__}: {error!r}") from None
     return record
+
+
+def prepare(*classes: Any) -> None:
+    """Generates these records' decoders now, before a fork."""
+    for cls in classes:
+        _reader(cls)
 
 
 class _Readers(dict[int, _Reader]):

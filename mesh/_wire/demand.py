@@ -12,7 +12,7 @@ from mesh._wire.limits import UNITS
 
 # Resource names with amounts in `UNITS`, sorted. An amount of 0 asks only that the node has some.
 Shape = tuple[tuple[str, int], ...]
-# Label names with what each must be: "x", "!x", "in(x,y)" or "!in(x,y)".
+# Label names with what each must be: "x", "in(x,y)" or "exists()", or one of those after "!".
 Selector = tuple[tuple[str, str], ...]
 
 BUNDLE = "bundle"
@@ -77,7 +77,8 @@ def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
         choices = [wanted]
         if wanted.startswith("in(") and wanted.endswith(")"):
             choices = [choice.strip() for choice in wanted[3:-1].split(",")]
-        if (labels.get(label) in choices) == rule.startswith("!"):
+        matches = label in labels if wanted == "exists()" else labels.get(label) in choices
+        if matches == rule.startswith("!"):
             return False
     return True
 

@@ -12,7 +12,7 @@ from mesh._wire.codec import message
 from mesh._wire.demand import Demand, Shape
 from mesh._wire.session import ActorSpec
 from mesh._wire.tasks import Submit
-from mesh._wire.values import Value
+from mesh._wire.values import Fault
 
 PENDING, ALIVE, RESTARTING, DEAD = "PENDING_CREATION", "ALIVE", "RESTARTING", "DEAD"
 
@@ -38,6 +38,7 @@ class Load(NamedTuple):
     closed: str = ""  # Why the node takes no new work, if it does not.
     idle: bool = False
     waiting: tuple[tuple[Demand, int], ...] = ()  # Its backlog, by demand.
+    holders: tuple[tuple[str, int, Shape], ...] = ()  # A few: "actor Model", how many, each with.
 
 
 @message(90)
@@ -91,6 +92,8 @@ class Offer(NamedTuple):
 
     demand: Demand
     nodes: tuple[tuple[NodeInfo, Load], ...]
+    others: tuple[tuple[NodeInfo, Load], ...]  # If there is none: those that come closest.
+    cluster_size: int
 
 
 @message(98)
@@ -163,7 +166,7 @@ class ActorStarted(NamedTuple):
 class ActorExited(NamedTuple):
     actor: bytes
     restart: int
-    cause: Value
+    cause: Fault
     final: bool
 
 
@@ -187,7 +190,8 @@ class ActorUpdate(NamedTuple):
     state: str
     restart: int
     node: bytes
-    cause: Value | None  # Of the last death.
+    cause: Fault | None  # Of the last death.
+    graceful: bool = False  # Its process may take the time to clean up.
 
 
 @message(111)

@@ -49,7 +49,7 @@ def task_of(object_id: bytes) -> bytes:
 
 def copy_name(object_id: bytes, attempt: int) -> bytes:
     """Names the bytes that one attempt made: two attempts may make different ones."""
-    return object_id + attempt.to_bytes(4)
+    return object_id + (attempt & 0xFFFFFFFF).to_bytes(4)
 
 
 def object_of(copy: bytes) -> bytes:

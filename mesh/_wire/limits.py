@@ -32,5 +32,8 @@ CHUNK_BYTES = 1 * MIB
 # A detached actor's class and arguments, which the GCS keeps. More is refused at the call.
 DETACHED_BYTES = 16 * MIB
 
+# One value of the GCS's key-value data. More is refused.
+KV_VALUE_BYTES = 16 * MIB
+
 # Resources are fixed-point: this many units make one CPU, one GPU or one byte.
 UNITS = 10_000

@@ -56,7 +56,8 @@ class Locate(NamedTuple):
 
     object: bytes
     copy: bytes = b""  # A copy that could not be fetched,
-    missing: tuple[bytes, ...] = ()  # and the nodes that said that they lack it.
+    missing: tuple[bytes, ...] = ()  # and the nodes that said that they lack it,
+    unreachable: bool = False  # or else none of them answered.
 
 
 @message(138)
@@ -64,6 +65,7 @@ class Located(NamedTuple):
     object: bytes
     value: Value
     sources: tuple[Source, ...]
+    passing: bool = False  # The value is a fault that a later try may not meet.
 
 
 @message(139)

@@ -24,6 +24,7 @@ class PoolReport(NamedTuple):
     memory_used: int
     devices: tuple[str, ...]  # GPUs, as CUDA_VISIBLE_DEVICES names them; empty if none are found.
     accelerator: str
+    visible_devices: tuple[str, ...] = ()  # What CUDA_VISIBLE_DEVICES lists, found or not.
 
 
 @message(71)

@@ -110,6 +110,7 @@ class CreateActor(NamedTuple):
     request: int  # 0 if no Reply is wanted.
     spec: ActorSpec
     creation: Submit
+    volunteer: bool = False  # The sender, a driver, will itself be the actor's process.
 
 
 @message(33)

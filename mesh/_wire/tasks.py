@@ -8,6 +8,7 @@ from mesh._wire.values import Fault, Value
 
 TASK, CREATION, CALL = range(3)  # Options.kind
 STREAMING, DYNAMIC = -1, -2  # Options.returns
+IN_ORDER, THREADED, ASYNC = "in order", "threaded", "async"  # Options.target of a creation
 
 
 class Options(NamedTuple):
@@ -17,7 +18,7 @@ class Options(NamedTuple):
     name: str
     job: bytes
     function: bytes = b""  # The object that holds a task's pickled function.
-    target: str = ""  # That function's hash, or the name of the method to call.
+    target: str = ""  # That function's hash; the method to call; or how an actor runs its calls.
     actor: bytes = b""
     returns: int = 1
     retries: int = 0  # Negative for no limit. For a creation, the actor's restarts.
@@ -42,7 +43,7 @@ class Submit(NamedTuple):
     places: tuple[int | str, ...]  # The position or keyword of each of those.
     refs: tuple[bytes, ...]  # Objects named inside `args`.
     parent: bytes  # The task that submitted it, if any.
-    depth: int
+    depth: int  # Of nesting among tasks; 0 from a driver or an actor.
     watch: bool  # Send the submitter the first return, unasked.
 
 
@@ -60,7 +61,7 @@ RETURNED = 0  # One value for each return.
 FAILED = 1  # One value, the error, which is final.
 RETRIABLE = 2  # One value, an error that another attempt may avoid.
 CRASHED = 3  # One value, how its process died.
-DECLINED = 4  # It never started. With one value if this node can never start it.
+DECLINED = 4  # It never started.
 
 
 @message(3)
@@ -84,6 +85,7 @@ class Yielded(NamedTuple):
 class Consumed(NamedTuple):
     task: bytes
     position: int  # Negative once nobody will read on.
+    attempt: int = 0  # Filled in by the home, for the runner.
 
 
 @message(6)

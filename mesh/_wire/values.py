@@ -25,6 +25,7 @@ class Fault(NamedTuple):
     kind: str
     message: str
     actor: bytes = b""
+    in_constructor: bool = False
 
     def value(self) -> Value:
         return Value(FAULT, pack(self))

@@ -12,7 +12,7 @@ from mesh._wire.limits import LINK_GRACE_S
 from mesh._wire.link import Links
 from mesh_daemons.shell import log
 from mesh_daemons.shell.local import LocalServer
-from mesh_daemons.shell.machine import Machine
+from mesh_daemons.shell.machine import Machine, is_local
 from mesh_daemons.shell.network import Network
 
 TICK_S = 0.1
@@ -55,6 +55,7 @@ class Shell:
             Forget: self._forget,
             Stop: self.stop,
         }
+        self.last_words: Callable[[], None] | None = None  # Steps once more if `run` is cancelled.
         self.longest_step_s = 0.0
         machine.now = time.monotonic()
 
@@ -63,7 +64,12 @@ class Shell:
         self._loop.set_exception_handler(self._on_error)
         self._tick()
         try:
-            return await self._stopped
+            return await asyncio.shield(self._stopped)
+        except asyncio.CancelledError:
+            if self.last_words is not None:
+                self.last_words()
+                self._step()
+            raise
         finally:
             stop = self._stopped
             said = stop.done() and not stop.cancelled() and not stop.exception()
@@ -174,8 +180,3 @@ class Shell:
             self._stopped.set_exception(
                 context.get("exception") or RuntimeError(context["message"])
             )
-
-
-def is_local(peer: bytes) -> bool:
-    """Whether the name is one that `LocalServer` gave a channel. No link's name has 6 bytes."""
-    return len(peer) == 6

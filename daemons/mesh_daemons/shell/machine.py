@@ -68,3 +68,8 @@ class Machine:
 
 def _unexpected(sender: bytes, message: Any) -> None:
     raise MalformedError(f"a {type(message).__name__} message, which is not for this daemon")
+
+
+def is_local(peer: bytes) -> bool:
+    """Whether the name is one that `LocalServer` gave a channel. No link's name has 6 bytes."""
+    return len(peer) == 6

@@ -66,7 +66,7 @@ class Network:
         except zmq.ZMQError as error:
             router.close()
             taken = error.errno == errno.EADDRINUSE
-            cause = "the port is taken by another program" if taken else zmq.strerror(error.errno)
+            cause = "the port is taken by another program" if taken else error.strerror
             raise ListenError(
                 f"cannot listen on {address.removeprefix('tcp://')}: {cause}"
             ) from None

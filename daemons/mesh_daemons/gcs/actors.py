@@ -1,0 +1,267 @@
+"""Every actor's name and state, and the decision to restart it.
+
+    PENDING_CREATION -> ALIVE -> RESTARTING -> ALIVE -> ... and from any of them -> DEAD
+
+`restart` numbers an actor's lives. News of an earlier life is dropped.
+"""
+
+from collections import defaultdict, deque
+from typing import Any
+
+from mesh._wire import ids
+from mesh._wire.directory import (
+    ACTOR,
+    ALIVE,
+    DEAD,
+    PENDING,
+    RESTARTING,
+    ActorExited,
+    ActorStarted,
+    ActorUpdate,
+    PlaceActor,
+    RegisterActor,
+)
+from mesh._wire.session import ActorSpec
+from mesh._wire.tasks import Submit
+from mesh._wire.values import Fault
+from mesh_daemons.gcs.desk import Desk, History
+from mesh_daemons.gcs.nodes import Nodes
+from mesh_daemons.shell.machine import RefusalError
+
+
+class Actor:
+    __slots__ = (
+        "cause", "creation", "deaths", "graceful", "node", "placer", "restart", "spec",
+        "state",
+    )  # fmt: skip
+
+    def __init__(self, spec: ActorSpec, creation: Submit | None) -> None:
+        self.spec, self.creation = spec, creation
+        self.state, self.restart, self.deaths = PENDING, 0, 0
+        self.node = b""
+        self.placer = spec.actor[: ids.NODE_BYTES]  # The node that is asked to place each life.
+        self.cause: Fault | None = None
+        self.graceful = False
+
+
+_STORED = ("state", "restart", "deaths", "node", "placer", "graceful")
+
+
+class Actors:
+    def __init__(self, desk: Desk, nodes: Nodes) -> None:
+        self._desk, self._nodes = desk, nodes
+        self.table: dict[bytes, Actor] = {}
+        self.ended: deque[Actor] = deque()  # Lives that are over, for the other parts to hear of.
+        self._history = History(desk, "actors", self.table)
+        self._named: dict[tuple[str, str], Actor] = {}
+        # The actors that are not dead, by each node, job and actor that their fate is tied to.
+        self._tied: defaultdict[bytes, dict[Actor, None]] = defaultdict(dict)
+        for record in desk.restore("actors").values():
+            self._restore(record)
+
+    def _restore(self, record: dict[str, Any]) -> None:
+        creation = Submit(**record["creation"]) if record["creation"] else None
+        actor = self.table[record["spec"]["actor"]] = Actor(ActorSpec(**record["spec"]), creation)
+        for field in _STORED:
+            setattr(actor, field, record[field])
+        actor.cause = Fault(**record["cause"]) if record["cause"] else None
+        if actor.state == DEAD:
+            self._history.add(actor.spec.actor)
+        else:
+            self._index(actor, True)
+
+    def _index(self, actor: Actor, present: bool) -> None:
+        spec = actor.spec
+        for key in {spec.job, spec.creator, actor.node, actor.placer}:
+            if present:
+                self._tied[key][actor] = None
+            else:
+                self._tied[key].pop(actor, None)
+                if not self._tied[key]:
+                    del self._tied[key]
+        if spec.name and present:
+            self._named[spec.namespace, spec.name] = actor
+        elif self._named.get((spec.namespace, spec.name)) is actor:
+            del self._named[spec.namespace, spec.name]
+
+    def _change(self, actor: Actor, **fields: Any) -> None:
+        self._index(actor, False)
+        for field, value in fields.items():
+            setattr(actor, field, value)
+        record = {field: getattr(actor, field) for field in _STORED}
+        for field in ("spec", "creation", "cause"):
+            value = getattr(actor, field)
+            record[field] = value and value._asdict()
+        self._desk.save("actors", actor.spec.actor, record)
+        self._desk.publish((ACTOR, actor.spec.actor))
+        if actor.state == DEAD:
+            self._history.add(actor.spec.actor)
+        else:
+            self._index(actor, True)
+
+    def tied_to(self, key: bytes) -> list[Actor]:
+        return list(self._tied.get(key, ()))
+
+    def register(self, register: RegisterActor, obstacle: str) -> Fault | None:
+        spec = register.spec
+        if (actor := self.table.get(spec.actor)) is None:
+            actor = self.table[spec.actor] = Actor(spec, register.creation)
+            if spec.name and (spec.namespace, spec.name) in self._named:
+                text = (
+                    f"The name {spec.name!r} is already taken in namespace {spec.namespace!r}. Use "
+                    "another, or get that actor with get_actor or get_if_exists=True."
+                )
+                self._bury(actor, Fault("ActorAlreadyExistsError", text))
+            elif obstacle:
+                self.end(actor, obstacle)
+            else:
+                self._change(actor)
+                self._place(actor)
+        taken = actor.cause is not None and actor.cause.kind == "ActorAlreadyExistsError"
+        return actor.cause if taken else None
+
+    def _place(self, actor: Actor) -> None:
+        if actor.placer not in self._nodes.alive:
+            open_ = (node for node in self._nodes.in_turn() if node.joined)
+            placer = next((node.info.node for node in open_), b"")
+            self._change(actor, placer=placer)
+        if actor.placer:
+            self._desk.send(
+                actor.placer, PlaceActor(actor.spec.actor, actor.restart, actor.creation)
+            )
+
+    def on_joined(self, node: bytes) -> None:
+        for actor in self.tied_to(node) + [a for a in self.tied_to(b"") if not a.placer]:
+            if actor.state != ALIVE and actor.placer in (node, b""):
+                self._place(actor)
+
+    def on_started(self, _: bytes, started: ActorStarted) -> None:
+        actor = self.table.get(started.actor)
+        if actor is None or actor.restart != started.restart or actor.state in (ALIVE, DEAD):
+            return
+        if started.node in self._nodes.alive:
+            self._change(actor, state=ALIVE, node=started.node)
+        else:
+            self._life_over(actor, self._node_died(actor, started.node))
+
+    def on_exited(self, _: bytes, exited: ActorExited) -> None:
+        actor = self.table.get(exited.actor)
+        if actor is not None and actor.restart == exited.restart and actor.state != DEAD:
+            if exited.final:
+                self._bury(actor, exited.cause)
+            else:
+                self._life_over(actor, exited.cause)
+
+    def _life_over(self, actor: Actor, cause: Fault) -> None:
+        if 0 <= actor.spec.restarts <= actor.deaths:
+            if actor.spec.restarts:
+                text = f"{cause.message}\nIt has used all its {actor.spec.restarts} max_restarts."
+                cause = cause._replace(message=text)
+            self._bury(actor, cause)
+            return
+        actor.deaths += 1
+        self._next_life(actor, cause, RESTARTING)
+
+    def _next_life(self, actor: Actor, cause: Fault, state: str) -> None:
+        cause = cause._replace(actor=actor.spec.actor)
+        self._change(actor, state=state, restart=actor.restart + 1, node=b"", cause=cause)
+        self.ended.append(actor)
+        self._place(actor)
+
+    def _bury(self, actor: Actor, cause: Fault, graceful: bool = False) -> None:
+        kind = cause.kind
+        if kind in ("NodeDiedError", "WorkerCrashedError", "PeerUnreachableError"):
+            kind = "ActorDiedError"
+        cause = cause._replace(kind=kind, actor=actor.spec.actor)
+        self._change(actor, state=DEAD, cause=cause, graceful=graceful, creation=None)
+        self.ended.append(actor)
+
+    def end(self, actor: Actor, reason: str, graceful: bool = False) -> None:
+        if actor.state != DEAD:
+            text = f"Actor {self._title(actor)} ended: {reason}."
+            self._bury(actor, Fault("ActorDiedError", text), graceful)
+
+    def on_released(self, actor_id: bytes) -> None:
+        actor = self.table.get(actor_id)
+        if actor is None:  # Somebody asks after an actor that has left the history.
+            spec = ActorSpec(actor_id, actor_id.hex(), b"", "", "", False, 0, b"", b"")
+            actor = self.table[actor_id] = Actor(spec, None)
+        if not actor.spec.detached:
+            self.end(actor, "all handles to it were dropped", graceful=True)
+
+    def on_node_died(self, node: bytes) -> None:
+        for actor in self.tied_to(node):
+            if actor.placer == node and not actor.spec.detached:
+                self.end(actor, f"node {ids.short(node)}, where it was created, has died")
+            elif actor.node == node:
+                self._life_over(actor, self._node_died(actor, node))
+            elif actor.state != ALIVE:  # Whatever that node had begun for it is disowned.
+                self._next_life(actor, self._node_died(actor, node), actor.state)
+
+    def _node_died(self, actor: Actor, node: bytes) -> Fault:
+        cause = self._nodes.table[node].cause if node in self._nodes.table else "long ago"
+        text = f"Actor {actor.spec.class_name} died with node {ids.short(node)} ({cause})."
+        return Fault("ActorDiedError", text)
+
+    @staticmethod
+    def _title(actor: Actor) -> str:
+        name = f" {actor.spec.name!r}" if actor.spec.name else ""
+        return (
+            actor.spec.class_name
+            + name
+            + (f" on node {ids.short(actor.node)}" if actor.node else "")
+        )
+
+    def update(self, actor_id: bytes) -> ActorUpdate | None:
+        """None while its registration may be on its way."""
+        if (actor := self.table.get(actor_id)) is not None:
+            return ActorUpdate(
+                actor_id, actor.state, actor.restart, actor.node, actor.cause, actor.graceful
+            )
+        if actor_id[: ids.NODE_BYTES] in self._nodes.alive:
+            return None
+        text = f"Actor {actor_id.hex()} is not in this cluster, and nor is the node that made it."
+        return ActorUpdate(actor_id, DEAD, 0, b"", Fault("ActorDiedError", text, actor_id))
+
+    def kill(self, actor: bytes, no_restart: bool = True) -> bool:
+        """False if the actor is not known yet."""
+        record = self.table.get(actor)
+        if record is None:
+            return self.update(actor) is not None
+        if no_restart:
+            self.end(record, "it was killed by `kill`")
+        elif record.state == ALIVE:
+            text = f"Actor {self._title(record)} was killed by `kill`."
+            self._life_over(record, Fault("ActorDiedError", text))
+        return True
+
+    def find(self, name: str, namespace: str) -> tuple[bytes, bytes]:
+        if (actor := self._named.get((namespace, name))) is not None:
+            return actor.spec.actor, actor.spec.description
+        elsewhere = sorted(space for space, each in self._named if each == name)
+        hint = f" One has that name in namespace {elsewhere[0]!r}." if elsewhere else ""
+        text = f"Failed to look up actor with name {name!r} in namespace {namespace!r}.{hint}"
+        raise RefusalError("ValueError", text)
+
+    def names(self, namespace: str | None = None) -> list[tuple[str, str]]:
+        return [key for key in self._named if namespace in (None, key[0])]
+
+    def describe(self, actor: bytes = b"") -> list[dict[str, Any]]:
+        chosen = (
+            [self.table[actor]] if actor in self.table else [] if actor else self.table.values()
+        )
+        return [
+            {
+                "actor": each.spec.actor.hex(),
+                "class": each.spec.class_name,
+                "name": each.spec.name,
+                "namespace": each.spec.namespace,
+                "job": each.spec.job.hex(),
+                "detached": each.spec.detached,
+                "state": each.state,
+                "restarts": each.deaths,
+                "node": each.node.hex(),
+                "cause": each.cause.message if each.cause else "",
+            }
+            for each in chosen
+        ]

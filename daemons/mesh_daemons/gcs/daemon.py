@@ -1,0 +1,82 @@
+"""The GCS's process: sockets and a database around a `Directory`."""
+
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+from mesh._wire import addresses, ids
+from mesh._wire.events import Stop
+from mesh._wire.keys import Keys, load_secret
+from mesh_daemons.gcs.directory import Directory
+from mesh_daemons.settings import GcsSettings
+from mesh_daemons.shell import lives, log
+from mesh_daemons.shell.loop import Shell
+from mesh_daemons.shell.machine import RefusalError
+
+if TYPE_CHECKING:
+    from mesh_daemons.gcs.database import Database
+
+
+def run(settings: GcsSettings) -> int:
+    return lives.serve("gcs", settings.run_directory, lambda: _life(settings))
+
+
+async def _life(settings: GcsSettings) -> Stop:
+    if not settings.database:
+        return await _serve(settings, None)
+    from mesh_daemons.gcs.database import Database
+
+    database = Database(settings.database)
+    try:
+        return await _serve(settings, database)
+    finally:
+        database.close()
+
+
+async def _serve(settings: GcsSettings, database: "Database | None") -> Stop:
+    keys = Keys(load_secret(create=True)) if settings.host else None
+    incarnation = time.time_ns() // 1_000_000  # So it also grows across a restored backup.
+    if database is not None:
+        incarnation = database.next_incarnation(incarnation)
+    rows = database.rows() if database else []
+    directory = Directory(rows, incarnation, settings.node_timeout_s, time.monotonic())
+    directory.desk.epoch = time.time() - time.monotonic()
+    shell = Shell(directory, ids.GCS, keys, incarnation=incarnation)
+    try:
+        address = shell.network.listen(addresses.ipc(settings.run_directory, "gcs"))
+        if settings.host:
+            address = shell.network.listen(f"tcp://{settings.host}:{settings.port or '*'}")
+            address = address.removeprefix("tcp://").replace("0.0.0.0", addresses.own_ip())
+    except OSError:
+        shell.close("it could not start")
+        raise
+    journal, counts = directory.desk.journal, directory.verbs["status"]
+
+    def persist() -> None:
+        if journal and database is not None:
+            database.write(journal)
+        journal.clear()
+
+    def status() -> dict[str, Any]:
+        facts = {
+            "address": address,
+            "time": time.time(),
+            "pid": os.getpid(),
+            "python": lives.PYTHON,
+        }
+        return facts | {"database": settings.database, "cpu_s": time.process_time(), **counts()}
+
+    def backup(path: str) -> None:
+        if database is None:
+            raise RefusalError("ValueError", "this GCS has no database: its state is in memory")
+        try:
+            database.back_up(path)
+        except OSError as error:
+            raise RefusalError(
+                "ValueError", f"cannot write {path}: {error.strerror or error}"
+            ) from None
+
+    shell.persist = persist
+    directory.verbs |= {"status": status, "backup": backup}
+    log.info("started", address=address, nodes=len(directory.nodes.alive))
+    return await shell.run()

@@ -1,0 +1,247 @@
+"""The GCS's dispatch table, and what one part's news means for the others."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from mesh._wire import directory as wire
+from mesh._wire import ids
+from mesh._wire.events import Congested, Lost, Reachable
+from mesh._wire.session import Detach, Reply, Request
+from mesh_daemons.gcs.actors import Actors
+from mesh_daemons.gcs.desk import Desk, Row, Topic
+from mesh_daemons.gcs.groups import Groups
+from mesh_daemons.gcs.jobs import DETACHED, FINISHED, Jobs
+from mesh_daemons.gcs.kv import KeyValues
+from mesh_daemons.gcs.nodes import Nodes
+from mesh_daemons.shell.machine import Machine, RefusalError
+
+_FROM_ANYONE = (wire.Join, Request, Detach, Lost, Reachable, Congested)
+
+
+class Directory(Machine):
+    """`rows` are what earlier incarnations stored. Persist `desk.journal` after each step."""
+
+    def __init__(
+        self, rows: Iterable[Row], incarnation: int, node_timeout_s: float, now: float
+    ) -> None:
+        super().__init__()
+        self.desk = desk = Desk(self.outbox, rows)
+        self.now = desk.now = now
+        self.nodes = nodes = Nodes(desk, node_timeout_s)
+        self.jobs, self.actors, self.values = (
+            Jobs(desk, nodes),
+            Actors(desk, nodes),
+            KeyValues(desk),
+        )
+        self.groups = Groups(desk, nodes, first_round=incarnation << 20)
+        self.handlers |= {
+            wire.Join: self._on_join,
+            wire.Heartbeat: nodes.on_heartbeat,
+            wire.Leave: lambda node, leave: nodes.declare_dead(node, leave.reason),
+            wire.FindNodes: self._on_find_nodes,
+            wire.LookUp: self._on_look_up,
+            wire.Subscribe: self._on_subscribe,
+            wire.JobStarted: self.jobs.on_started,
+            wire.DriverEnded: lambda _, ended: self._end_driver(ended.job),
+            wire.RegisterActor: self._on_register_actor,
+            wire.ActorStarted: self.actors.on_started,
+            wire.ActorExited: self.actors.on_exited,
+            wire.ActorReleased: lambda _, released: self.actors.on_released(released.actor),
+            wire.Prepared: self.groups.on_prepared,
+            Lost: lambda node, lost: nodes.declare_dead(node, f"its link broke: {lost.reason}"),
+            Reachable: self._on_reachable,
+            Congested: self._on_congested,
+        }
+        self._add_verbs()
+
+    def _add_verbs(self) -> None:
+        values = self.values
+        self.verbs |= {
+            "status": self._status,
+            "nodes": self.nodes.describe,
+            "drain_node": self._drain_node,
+            "remove_node": self._remove_node,
+            "jobs": self.jobs.describe,
+            "actors": self.actors.describe,
+            "find_actor": self.actors.find,
+            "actor_names": self.actors.names,
+            "kill_actor": self.actors.kill,
+            "groups": self.groups.describe,
+            "create_group": self._create_group,
+            "remove_group": self.groups.remove,
+            "why": self._why,
+            "kv_put": values.put,
+            "kv_claim": values.claim,
+            "kv_get": values.get,
+            "kv_exists": values.exists,
+            "kv_keys": values.keys,
+            "kv_delete": values.delete,
+        }
+
+    def receive(self, sender: bytes, messages: Sequence[Any]) -> None:
+        self.desk.now = self.now
+        for message in messages:
+            if sender in self.nodes.alive or isinstance(message, _FROM_ANYONE):
+                super().receive(sender, (message,))
+            elif type(message) is wire.Heartbeat:
+                self.nodes.turn_away(sender)
+            if self.nodes.died or self.actors.ended:
+                self._spread_news()
+
+    def answer(self, sender: bytes, request: Request) -> None:
+        """What a request has changed reaches its node before the reply does."""
+        super().answer(sender, request)
+        reply = self.outbox[sender].pop()
+        self.step()
+        self.outbox[sender].append(reply)
+
+    def tick(self) -> None:
+        self.desk.now = self.now
+        self.nodes.tick()
+        self._spread_news()
+        self.groups.tick()
+
+    def step(self) -> None:
+        self._spread_news()
+        self.nodes.step()
+        self.desk.send_news(self._describe)
+
+    def _spread_news(self) -> None:
+        while self.nodes.died:
+            node = self.nodes.died.popleft().info.node
+            self.actors.on_node_died(node)
+            self.groups.on_node_died(node)
+            for job in [job for job in self.jobs.driving if job.startswith(node)]:
+                self._end_driver(job)
+            for topic in self.desk.topics():  # Whatever it never got to announce will never be.
+                if topic[1].startswith(node):
+                    self.desk.publish(topic)
+        while self.actors.ended:
+            spec = self.actors.ended.popleft().spec
+            for child in self.actors.tied_to(spec.actor):
+                self.actors.end(child, f"the actor that created it, {spec.class_name}, has died")
+            self.groups.remove_tied_to(spec.actor)
+            if spec.detached and not self.jobs.has_driver(spec.job):
+                self._end_driver(spec.job)
+
+    def _end_driver(self, job: bytes) -> None:
+        actors = self.actors.tied_to(job)
+        kept = any(actor.spec.detached for actor in actors)
+        for actor in actors:
+            if not actor.spec.detached and not (kept and actor.spec.creator):
+                self.actors.end(actor, "its driver has exited", graceful=True)
+        self.groups.remove_tied_to(job, only_drivers=kept)
+        self.jobs.set_state(job, DETACHED if kept else FINISHED)
+        if not kept:
+            self.values.on_job_ended(job)
+
+    def _describe(self, topic: Topic) -> object | None:
+        kind, subject = topic
+        if kind == wire.JOB:
+            return wire.JobEnded(subject) if self.jobs.has_ended(subject) else None
+        if kind == wire.GROUP:
+            return None if subject in self.groups.live else wire.GroupRemoved(subject)
+        return self.actors.update(subject)
+
+    def _on_join(self, name: bytes, join: wire.Join) -> None:
+        if name != join.info.node:
+            raise ValueError("a Join for another node")
+        if self.nodes.admit(join):
+            self.actors.on_joined(name)
+            for group, round_ in join.groups:
+                self.groups.reconcile(name, group, round_)
+
+    def _on_find_nodes(self, node: bytes, find: wire.FindNodes) -> None:
+        among = self.groups.nodes_for(find.demand) if find.demand.group else None
+        self.desk.send(node, self.nodes.offer(node, find.demand, among))
+
+    def _on_look_up(self, node: bytes, look_up: wire.LookUp) -> None:
+        found = self.nodes.alive.get(look_up.node)
+        self.desk.send(node, wire.Found(look_up.node, found.info if found else None))
+
+    def _on_subscribe(self, node: bytes, subscribe: wire.Subscribe) -> None:
+        kind, subject, wanted = subscribe
+        if not wanted:
+            self.desk.unsubscribe(node, (kind, subject))
+            return
+        self.desk.subscribe(node, (kind, subject))
+        home = subject[: ids.NODE_BYTES]
+        if kind == wire.ACTOR and self.actors.update(subject) is None:
+            self.desk.send(home, wire.ActorUnknown(subject))
+
+    def _obstacle(self, job: bytes, creator: bytes, detached: bool) -> str:
+        """Why something that is being created has outlived what it depends on."""
+        parent = self.actors.table.get(creator)
+        if self.jobs.has_ended(job) or not (detached or creator or self.jobs.has_driver(job)):
+            return "its driver has exited"
+        return "the actor that created it has died" if parent and parent.state == wire.DEAD else ""
+
+    def _on_register_actor(self, node: bytes, register: wire.RegisterActor) -> None:
+        spec = register.spec
+        fault = self.actors.register(
+            register, self._obstacle(spec.job, spec.creator, spec.detached)
+        )
+        if register.request:
+            self.desk.send(node, Reply(register.request, None, fault))
+
+    def _create_group(self, group: bytes, **record: Any) -> None:
+        self.groups.create(group, **record)
+        if not record["detached"] and self._obstacle(record["job"], record["creator"], False):
+            self.groups.remove(group)
+
+    def _on_reachable(self, peer: bytes, news: Reachable) -> None:
+        if not news.reachable and peer not in self.nodes.alive:
+            self.handlers[Detach](peer, Detach())
+
+    def _on_congested(self, peer: bytes, news: Congested) -> None:
+        (self.desk.congested.add if news.congested else self.desk.congested.discard)(peer)
+
+    def _living(self, node: str) -> bytes:
+        matches = [name for name in self.nodes.alive if node and name.hex().startswith(node)]
+        if len(matches) != 1:
+            raise RefusalError(
+                "ValueError", f"{len(matches)} living nodes have an id like {node!r}"
+            )
+        return matches[0]
+
+    def _drain_node(self, node: str, reason: str = "by request", deadline_s: float = 0.0) -> None:
+        self.desk.send(self._living(node), wire.Drain(reason, float(deadline_s)))
+
+    def _remove_node(self, node: str, reason: str = "it was removed") -> None:
+        if not any(name.hex() == node for name in self.nodes.table.keys() - self.nodes.alive):
+            self.nodes.declare_dead(self._living(node), reason)
+
+    def _why(self, subject: str, at_runner: bool = False) -> dict[str, Any]:
+        key, text, ask = bytes.fromhex(subject), "The GCS knows nothing of it.", b""
+        if (group := self.groups.table.get(key)) is not None:
+            text = self.groups.explain(group)[0]
+        elif (actor := self.actors.table.get(key)) is not None:
+            title, cause = (
+                f"Actor {actor.spec.class_name}",
+                actor.cause.message if actor.cause else "",
+            )
+            text, ask = {
+                wire.ALIVE: (f"{title} is alive, on node {ids.short(actor.node)}.", b""),
+                wire.DEAD: (cause, b""),
+                wire.PENDING: (
+                    "" if actor.placer else f"{title} waits for any node.",
+                    actor.placer,
+                ),
+                wire.RESTARTING: (f"{title} is restarting. ({cause})", actor.placer),
+            }[actor.state]
+        steps = [text] if text else []
+        return {
+            "steps": steps,
+            "subject": subject if ask else "",
+            "ask": ask.hex(),
+            "at_runner": False,
+        }
+
+    def _status(self) -> dict[str, Any]:
+        return {
+            "nodes": len(self.nodes.alive),
+            "jobs": len(self.jobs.driving),
+            "actors": sum(actor.state != wire.DEAD for actor in self.actors.table.values()),
+            "groups": len(self.groups.live),
+            "subscriptions": len(self.desk.topics()),
+        }

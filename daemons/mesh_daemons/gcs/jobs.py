@@ -1,0 +1,59 @@
+"""Jobs. One ends when its driver has, and none of its detached actors lives."""
+
+from typing import Any
+
+from mesh._wire import ids
+from mesh._wire.directory import JOB, JobStarted
+from mesh_daemons.gcs.desk import Desk, History
+from mesh_daemons.gcs.nodes import Nodes
+
+RUNNING, DETACHED, FINISHED = "RUNNING", "DETACHED", "FINISHED"
+
+
+class Jobs:
+    def __init__(self, desk: Desk, nodes: Nodes) -> None:
+        self._desk, self._nodes = desk, nodes
+        self.table: dict[bytes, dict[str, Any]] = desk.restore("jobs")
+        self._history = History(desk, "jobs", self.table)
+        self.driving: dict[bytes, None] = {}
+        for job, record in sorted(self.table.items(), key=lambda each: each[1]["started"]):
+            if record["state"] == FINISHED:
+                self._history.add(job)
+            elif record["state"] == RUNNING:
+                self.driving[job] = None
+
+    def on_started(self, _: bytes, started: JobStarted) -> None:
+        if started.job not in self.table:
+            self.driving[started.job] = None
+            self.table[started.job] = {
+                "namespace": started.namespace,
+                "pid": started.pid,
+                "entrypoint": started.entrypoint,
+                "started": self._desk.epoch + self._desk.now,
+                "ended": None,
+                "state": RUNNING,
+            }
+            self._desk.save("jobs", started.job, self.table[started.job])
+
+    def has_driver(self, job: bytes) -> bool:
+        """News of a job that is not known yet may still be on its way from the driver's node."""
+        if job in self.table:
+            return job in self.driving
+        return job[: ids.NODE_BYTES] in self._nodes.alive
+
+    def has_ended(self, job: bytes) -> bool:
+        if job in self.table:
+            return bool(self.table[job]["state"] == FINISHED)
+        return not self.has_driver(job)
+
+    def set_state(self, job: bytes, state: str) -> None:
+        self.driving.pop(job, None)
+        self._desk.publish((JOB, job))
+        if (record := self.table.get(job)) is not None and record["state"] != FINISHED:
+            record["state"], record["ended"] = state, self._desk.epoch + self._desk.now
+            self._desk.save("jobs", job, record)
+            if state == FINISHED:
+                self._history.add(job)
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [{"job": job.hex(), **record} for job, record in self.table.items()]

@@ -1,0 +1,222 @@
+"""The cluster's members. Only this part declares a node dead, and a death is for ever."""
+
+import itertools
+from collections import deque
+from typing import Any
+
+from mesh._wire.demand import Demand, selects, slots, to_amounts
+from mesh._wire.directory import Evicted, Heartbeat, Join, Load, NodeInfo, Offer, View
+from mesh._wire.events import SHELL, Forget
+from mesh._wire.limits import UNITS
+from mesh_daemons import shortage
+from mesh_daemons.gcs.desk import HISTORY, Desk, History
+
+FREE_OFFERED, BUSY_OFFERED = 64, 8  # Nodes in one offer.
+SCANNED = 512  # Nodes looked at for one offer, once any that is large enough has been found.
+DEAF_S = 3.0  # If no node at all is heard for this long, the fault is taken to be the GCS's own.
+_UNHEARD = Load({}, {}, closed="it has not been heard from since the GCS restarted")
+
+
+class Node:
+    __slots__ = ("cause", "died_at", "heard_at", "info", "joined", "load", "told", "view")
+
+    def __init__(self, info: NodeInfo, now: float) -> None:
+        self.info, self.load, self.heard_at = info, _UNHEARD, now
+        self.joined = False  # This incarnation of the GCS.
+        self.view = self.told = 0  # The versions that it has confirmed, and been sent.
+        self.cause = ""
+        self.died_at = 0  # In the view of this version.
+
+
+class Nodes:
+    def __init__(self, desk: Desk, timeout_s: float) -> None:
+        self._desk, self._timeout_s = desk, timeout_s
+        self.table: dict[bytes, Node] = {}
+        self.alive: dict[bytes, Node] = {}
+        self.died: deque[Node] = deque()  # For the other parts to hear of.
+        self.changed = False  # Some node's load.
+        self._history = History(desk, "nodes", self.table)
+        self._deaths: deque[Node] = deque(maxlen=HISTORY)
+        self._by_address: dict[tuple[str, str], Node] = {}
+        self._ring: list[Node] | None = None
+        self._cursor = 0
+        self._barren: dict[Demand, Offer] = {}  # Offers without nodes, kept until the next tick.
+        self._ticked_at = self._heard_at = self._swept_at = desk.now
+        cluster = desk.restore("cluster").get(b"", {})
+        self._version: int = cluster.get("view", 0)
+        self._announced = self._version
+        self._python: str = cluster.get("python", "")
+        stored = sorted(desk.restore("nodes").values(), key=lambda record: record["died_at"])
+        for record in stored:
+            self._restore(record)
+
+    def _restore(self, record: dict[str, Any]) -> None:
+        node = Node(NodeInfo(**record["info"]), self._desk.now)
+        node.cause, node.died_at = record["cause"], record["died_at"]
+        self.table[node.info.node] = node
+        if node.died_at:
+            self._deaths.append(node)
+            self._history.add(node.info.node)
+        else:
+            self.alive[node.info.node] = self._by_address[_place(node.info)] = node
+
+    def _save(self, node: Node) -> None:
+        record = {"info": node.info._asdict(), "cause": node.cause, "died_at": node.died_at}
+        self._desk.save("nodes", node.info.node, record)
+        self._desk.save("cluster", b"", {"view": self._version, "python": self._python})
+        self._ring, self.changed = None, True
+        self._barren.clear()
+
+    def admit(self, join: Join) -> bool:
+        name, node = join.info.node, self.alive.get(join.info.node)
+        if node is None and (name in self.table or join.view >= 0):
+            self.turn_away(name)
+            return False
+        if node is None:
+            if (predecessor := self._by_address.get(_place(join.info))) is not None:
+                self.declare_dead(predecessor.info.node, "a new node has taken its address")
+            if self.alive and join.python != self._python:
+                reason = (
+                    f"the cluster runs Python {self._python}, and this node Python {join.python}"
+                )
+                self._desk.send(name, Evicted(reason, final=True))
+                return False
+            node = Node(join.info, self._desk.now)
+            self.table[name] = self.alive[name] = self._by_address[_place(join.info)] = node
+            self._python = join.python
+            self._version += len(self.alive) == 2  # The first is no longer alone.
+            self._save(node)
+        node.joined, node.load, node.heard_at = True, join.load, self._desk.now
+        node.view = self._version if join.view < 0 else join.view
+        self.changed = True
+        self._send_view(node)
+        return True
+
+    def turn_away(self, name: bytes) -> None:
+        cause = self.table[name].cause if name in self.table else "the GCS has no record of it"
+        self._desk.send(name, Evicted(f"it was declared dead: {cause}", final=False))
+
+    def on_heartbeat(self, name: bytes, heartbeat: Heartbeat) -> None:
+        node = self.alive[name]
+        node.heard_at = self._heard_at = self._desk.now
+        if heartbeat.load is not None:
+            node.load, self.changed = heartbeat.load, True
+        if node.joined:
+            node.view = max(node.view, heartbeat.view)
+            if node.told <= node.view < self._version:
+                self._send_view(node)
+        for peer in heartbeat.unreachable:
+            if peer in self.alive and name in self.alive:
+                victim, other = (name, peer) if self.alive[peer].info.head else (peer, name)
+                self.declare_dead(victim, f"its link to node {other.hex()} stayed down")
+
+    def _send_view(self, node: Node) -> None:
+        news = itertools.takewhile(lambda dead: dead.died_at > node.view, reversed(self._deaths))
+        deaths = tuple((dead.info.node, dead.cause) for dead in news)
+        node.told = self._version
+        self._desk.send(node.info.node, View(self._version, deaths, len(self.alive) == 1))
+
+    def declare_dead(self, name: bytes, cause: str) -> None:
+        if (node := self.alive.pop(name, None)) is None:
+            return
+        self._version += 1
+        node.cause, node.died_at, node.load = cause, self._version, _UNHEARD
+        del self._by_address[_place(node.info)]
+        self._deaths.append(node)
+        self.died.append(node)
+        self._save(node)
+        self._history.add(name)
+        self._desk.forget_subscriber(name)
+        self._desk.send(SHELL, Forget(name, f"it was declared dead: {cause}"))
+
+    def step(self) -> None:
+        """A node has one view on its way at most. Its next heartbeat earns it the newest."""
+        if self._announced != self._version:
+            self._announced = self._version
+            for node in self.alive.values():
+                if node.joined and node.told <= node.view < self._version:
+                    self._send_view(node)
+
+    def tick(self) -> None:
+        now = self._desk.now
+        paused, self._ticked_at = now - self._ticked_at > DEAF_S, now
+        if not paused and now - self._swept_at < 1.0:
+            return
+        self._barren.clear()
+        deaf = paused or (len(self.alive) > 1 and now - self._heard_at > DEAF_S)
+        for name, node in list(self.alive.items()):
+            if deaf:
+                node.heard_at += now - self._swept_at
+            elif now - node.heard_at > self._timeout_s:
+                self.declare_dead(name, f"it sent no heartbeat for {self._timeout_s:g} s")
+        self._swept_at = now
+
+    def in_turn(self) -> "itertools.chain[Node]":
+        """The living nodes, starting further on each time, so that askers do not all collide."""
+        if self._ring is None:
+            self._ring = list(self.alive.values())
+        self._cursor = (self._cursor + FREE_OFFERED + 1) % (len(self._ring) or 1)
+        at = self._cursor
+        return itertools.chain(self._ring[at:], self._ring[:at])
+
+    def offer(self, asker: bytes, demand: Demand, among: list[Node] | None = None) -> Offer:
+        if demand in self._barren:
+            barren = self._barren[demand]
+            return barren._replace(others=tuple(o for o in barren.others if o[0].node != asker))
+        free: list[tuple[NodeInfo, Load]] = []
+        busy: list[tuple[NodeInfo, Load]] = []
+        able = False
+        for scanned, node in enumerate(self.in_turn() if among is None else among):
+            if len(free) == FREE_OFFERED or (scanned >= SCANNED and (free or busy)):
+                break
+            if among is None and not shortage.can_ever_hold(demand, node.info):
+                continue
+            able, load = True, node.load
+            if node.info.node != asker:
+                is_free = slots(demand.shape, load.free) and (not load.closed or demand.group)
+                (free if is_free else busy).append((node.info, load))
+        busy.sort(key=lambda each: not slots(demand.shape, each[1].spare))
+        nodes = tuple((i, load._replace(waiting=())) for i, load in free + busy[:BUSY_OFFERED])
+        if able or among is not None:
+            return Offer(demand, nodes, (), len(self.alive))
+        self._barren[demand] = Offer(demand, (), self._closest(demand), len(self.alive))
+        return self.offer(asker, demand)
+
+    def _closest(self, demand: Demand) -> tuple[tuple[NodeInfo, Load], ...]:
+        labelled = [n for n in self.alive.values() if selects(demand.selector, n.info.labels)]
+        largest = {
+            max(labelled, key=lambda node: node.info.resources.get(name, 0)): None
+            for name, _ in (demand.shape if labelled else ())
+        }
+        return tuple((node.info, node.load) for node in largest)
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "node": node.info.node.hex(),
+                "alive": not node.died_at,
+                "cause": node.cause,
+                "address": node.info.address.removeprefix("tcp://"),
+                "store_address": node.info.store_address.removeprefix("tcp://"),
+                "ip": node.info.ip,
+                "hostname": node.info.hostname,
+                "run_directory": node.info.run_directory,
+                "head": node.info.head,
+                "labels": node.info.labels,
+                "resources": to_amounts(node.info.resources.items()),
+                "free": _free(node),
+                "closed": "" if node.died_at else node.load.closed,
+                "idle": node.load.idle,
+                "waiting": [{"needs": shortage.needs(d), "count": n} for d, n in node.load.waiting],
+            }
+            for node in self.table.values()
+        ]
+
+
+def _place(info: NodeInfo) -> tuple[str, str]:
+    return info.hostname, info.address
+
+
+def _free(node: Node) -> dict[str, float]:
+    free = {name: max(node.load.free.get(name, 0), 0) / UNITS for name in node.info.resources}
+    return free | {"object_store_memory": float(node.load.store_free)}

@@ -1,0 +1,96 @@
+"""The node manager's process: sockets around a `Manager`."""
+
+import asyncio
+import os
+import resource
+import socket
+import time
+from typing import Any
+
+from mesh._wire import addresses, ids
+from mesh._wire.directory import NodeInfo
+from mesh._wire.events import Stop
+from mesh._wire.keys import Keys, load_secret
+from mesh._wire.limits import CONNECT_TIMEOUT_S
+from mesh_daemons.node.manager import Manager
+from mesh_daemons.node.tickets import TicketPipes
+from mesh_daemons.settings import NodeSettings
+from mesh_daemons.shell import lives, log
+from mesh_daemons.shell.loop import Shell
+
+
+def run(settings: NodeSettings) -> int:
+    return lives.serve("node", settings.run_directory, lambda: _life(settings))
+
+
+async def _life(settings: NodeSettings) -> Stop:
+    try:
+        settings = settings._replace(gcs_address=addresses.endpoint(settings.gcs_address))
+    except ValueError as error:
+        raise lives.StartError(str(error)) from None
+    gcs_host, gcs_port = addresses.host_and_port(settings.gcs_address)
+    keys = Keys(load_secret()) if settings.host or gcs_port else None
+    info = NodeInfo(
+        os.urandom(ids.NODE_BYTES), "", "", _ip(settings, gcs_host), socket.gethostname(),
+        os.path.abspath(settings.run_directory), settings.head, {}, {},
+    )  # fmt: skip
+    tickets, file_limit = TicketPipes(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    manager = Manager(settings, info, tickets, lives.PYTHON, file_limit)
+    shell = Shell(manager, info.node, keys, grace_s=settings.link_grace_s)
+    tickets.server = shell.local
+    _add_process_facts(manager, shell)
+    try:
+        address = shell.network.listen(addresses.ipc(settings.run_directory, "node"))
+        if settings.host:
+            bound = shell.network.listen(f"tcp://{settings.host}:{settings.port or '*'}")
+            address = f"tcp://{info.ip}:{addresses.host_and_port(bound)[1]}"
+        shell.local.listen(addresses.node_socket(settings.run_directory))
+    except OSError:
+        shell.close("it could not start")
+        raise
+    manager.membership.info = info._replace(address=address)
+    shell.network.know(ids.GCS, settings.gcs_address)
+    shell.last_words = lambda: manager.membership.leave("it was told to stop", again=False)
+    log.info("started", node=info.node.hex(), address=address)
+    watcher = asyncio.create_task(_report_absent_gcs(manager, settings.gcs_address))
+    try:
+        return await shell.run()
+    finally:
+        watcher.cancel()
+        tickets.close_all()
+
+
+def _ip(settings: NodeSettings, gcs_host: str) -> str:
+    if settings.ip or not settings.host:
+        return settings.ip or "127.0.0.1"
+    if settings.host not in ("0.0.0.0", "*"):
+        return settings.host
+    towards_gcs = addresses.own_ip(gcs_host)
+    return addresses.own_ip() if towards_gcs.startswith("127.") else towards_gcs
+
+
+def _add_process_facts(manager: Manager, shell: Shell) -> None:
+    status = manager.verbs["status"]
+
+    def status_with_facts(reset: bool = False) -> dict[str, Any]:
+        facts = {"time": time.time(), "pid": os.getpid(), "cpu_s": time.process_time()}
+        facts["longest_step_s"] = shell.longest_step_s
+        if reset:
+            shell.longest_step_s = 0.0
+        return dict(status()) | facts
+
+    manager.verbs["status"] = status_with_facts
+
+
+async def _report_absent_gcs(manager: Manager, address: str) -> None:
+    pause_s, cluster = CONNECT_TIMEOUT_S, manager.parts.cluster
+    while True:
+        await asyncio.sleep(pause_s)
+        if not manager.membership.measured:
+            log.warning("waiting for this node's store and pool to start")
+        elif cluster.view < 0 or ids.GCS in cluster.down_since:
+            cause = await asyncio.to_thread(addresses.diagnose, address)
+            log.warning("cannot reach the GCS, and goes on trying", cause=cause)
+        else:
+            continue
+        pause_s = min(2 * pause_s, 60)

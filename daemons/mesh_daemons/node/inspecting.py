@@ -1,0 +1,86 @@
+"""The node manager's verbs: what people and scripts may ask it."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from mesh._wire import ids
+from mesh._wire.demand import plain, to_amounts
+from mesh._wire.tasks import CALL
+from mesh_daemons.node.explaining import Explaining
+from mesh_daemons.node.membership import Membership
+from mesh_daemons.node.parts import Parts
+from mesh_daemons.node.records import Task
+from mesh_daemons.node.workers import Worker
+
+
+class Inspecting:
+    def __init__(self, parts: Parts, membership: Membership, explaining: Explaining) -> None:
+        self._parts, self._membership, self._explaining = parts, membership, explaining
+
+    def verbs(self) -> dict[str, Callable[..., Any]]:
+        return {
+            "status": self._status,
+            "tasks": self._tasks,
+            "why": self._explaining.why,
+            "census": self._parts.census,
+            "peers": lambda: [n.hex() for n in sorted(self._parts.cluster.greeted - self._down())],
+            "ping": lambda: None,
+            "is_call": self._is_call,
+        }
+
+    def _down(self) -> set[bytes]:
+        return set(self._parts.cluster.down_since)
+
+    def _status(self) -> dict[str, Any]:
+        parts, info = self._parts, self._membership.info
+        named = {name: parts.resources.free.get(name, 0) for name in info.resources}
+        return {
+            "node": info.node.hex(),
+            "address": info.address.removeprefix("tcp://"),
+            "joined": parts.cluster.view >= 0,
+            "gcs_reachable": ids.GCS not in parts.cluster.down_since,
+            "closed": parts.scheduler.closed,
+            "idle": self._membership.is_idle(),
+            "resources": to_amounts(info.resources.items()),
+            "free": to_amounts(named.items()),
+            "workers": len(parts.workers.table),
+            "worker_limit": parts.scheduler.hard_limit,
+            "tasks": len(parts.tasks.table),
+            "actors": len(parts.hosting.hosts),
+            "objects": len(parts.objects.records),
+            "unreachable": [n.hex() for n in parts.cluster.down_since if len(n) == ids.NODE_BYTES],
+            "waiting": self._explaining.waiting(),
+        }
+
+    def _tasks(self, limit: int = 100) -> list[dict[str, Any]]:
+        """The oldest unfinished tasks whose home is this node."""
+        return [
+            {
+                "task": task.submit.task.hex(),
+                "name": task.plan.options.name,
+                "kind": task.plan.title.partition(" ")[0],
+                "job": task.plan.options.job.hex(),
+                "state": self._state(task),
+                "failures": task.failures,
+                "needs": to_amounts(plain(task.demand.shape)),
+            }
+            for task in itertools.islice(self._parts.tasks.table.values(), limit)
+        ]
+
+    def _state(self, task: Task) -> str:
+        if task.missing:
+            return "waiting for arguments"
+        if not task.attempt:
+            return "waiting for its actor" if task.plan.options.kind == CALL else "waiting to retry"
+        attempt = self._parts.attempts.table.get((task.submit.task, task.attempt))
+        if attempt is None:
+            return "on another node"
+        if type(attempt.place) is not Worker:
+            return "queued"
+        running = task.plan.options.concurrency or attempt.place.current() is attempt
+        return "running" if running and attempt.place.session else "queued"
+
+    def _is_call(self, task: bytes) -> bool:
+        record = self._parts.tasks.table.get(task)
+        return record is not None and record.plan.options.kind == CALL

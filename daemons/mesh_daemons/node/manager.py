@@ -1,0 +1,334 @@
+"""The node manager's dispatch table. It hands each message to the part that decides."""
+
+from typing import Any
+
+from mesh._wire import directory, events, ids, peers, pool, session, store, tasks
+from mesh._wire.limits import GIB, INLINE_BYTES, KIB, UNITS
+from mesh_daemons.node.attaching import Attaching
+from mesh_daemons.node.calls import CallFailed
+from mesh_daemons.node.explaining import Explaining
+from mesh_daemons.node.inspecting import Inspecting
+from mesh_daemons.node.membership import Membership
+from mesh_daemons.node.parts import Parts
+from mesh_daemons.node.post import CancelChildren, Freed, Missing, NodeGone, Post
+from mesh_daemons.node.tasks import Constructed
+from mesh_daemons.node.workers import Tickets
+from mesh_daemons.settings import NodeSettings
+from mesh_daemons.shell.machine import Handler, Machine, ignore
+
+# Inline values that a node keeps. Past this, its processes put all but tiny ones in the store.
+INLINE_BUDGET_BYTES = 1 * GIB
+# Unfinished tasks that a node is home to. Past this, `remote()` raises BacklogFullError.
+BACKLOG_BYTES = 4 * GIB
+
+
+class Manager(Machine):
+    def __init__(
+        self,
+        settings: NodeSettings,
+        info: directory.NodeInfo,
+        tickets: Tickets,
+        python: str,
+        file_limit: int,
+    ) -> None:
+        super().__init__()
+        self._post = Post(info.node, self.outbox)
+        self.parts = parts = Parts(self._post, tickets)
+        self.membership = Membership(parts, settings, info, python, file_limit)
+        self._attaching = Attaching(parts, self.membership, settings.gcs_address)
+        self._explaining = Explaining(parts, self.membership)
+        self._second_at = 0.0
+        self.handlers |= self._task_handlers() | self._object_handlers() | self._member_handlers()
+        self.verbs |= Inspecting(parts, self.membership, self._explaining).verbs()
+
+    def _task_handlers(self) -> dict[type, Handler]:
+        parts = self.parts
+        return {
+            tasks.Submit: self._on_submit,
+            tasks.Run: self._on_run,
+            tasks.Done: self._on_done,
+            tasks.Yielded: self._on_yielded,
+            tasks.Consumed: self._on_consumed,
+            tasks.Cancel: parts.tasks.on_cancel,
+            tasks.Abort: parts.runner.on_abort,
+            session.Blocked: parts.runner.on_blocked,
+            session.Leaving: parts.runner.on_leaving,
+            session.CreateActor: self._on_create_actor,
+            session.Output: parts.sessions.forward_output,
+            pool.WorkerExited: parts.runner.on_exited,
+            pool.WorkerOutput: self._on_worker_output,
+            pool.MemoryShort: parts.runner.on_memory_short,
+            directory.PlaceActor: parts.creations.on_place,
+            directory.ActorUnknown: parts.creations.on_unknown,
+            directory.ActorUpdate: self._on_actor_update,
+            directory.Offer: self._on_offer,
+            directory.Prepare: parts.scheduler.on_prepare,
+            directory.Settle: self._on_settle,
+            directory.GroupRemoved: lambda _, removed: parts.routing.on_group_removed(
+                removed.group
+            ),
+            directory.JobEnded: self._on_job_ended,
+            CallFailed: parts.tasks.on_call_failed,
+            CancelChildren: parts.tasks.on_cancel_children,
+            Constructed: parts.creations.on_constructed,
+        }
+
+    def _object_handlers(self) -> dict[type, Handler]:
+        sessions, lending, fetching = self.parts.sessions, self.parts.lending, self.parts.fetching
+        return {
+            session.Put: sessions.on_put,
+            session.Hold: sessions.on_hold,
+            session.Keep: sessions.on_keep,
+            session.Release: sessions.on_release,
+            session.Watch: sessions.on_watch,
+            peers.Borrow: lending.on_borrow,
+            peers.Borrowed: lending.on_borrowed,
+            peers.Unborrow: lending.on_unborrow,
+            peers.Confirm: lending.on_confirm,
+            peers.Confirmed: lending.on_confirmed,
+            peers.Locate: fetching.on_locate,
+            peers.Located: fetching.on_located,
+            peers.CopyAdded: fetching.on_copy_added,
+            peers.DropCopy: fetching.on_drop_copy,
+            peers.Evacuate: fetching.on_evacuate,
+            store.Fetched: fetching.on_fetched,
+            store.WriteChunk: self._to_store,
+            store.ReadChunk: self._to_store,
+            store.Chunk: self._on_chunk,
+            Missing: self._on_missing,
+            Freed: self._on_freed,
+        }
+
+    def _member_handlers(self) -> dict[type, Handler]:
+        cluster = self.parts.cluster
+        return {
+            session.Attach: self._attaching.on_attach,
+            session.Detach: lambda name, _: self._attaching.drop(name, "it has left"),
+            session.Request: self._on_request,
+            session.Reply: self.parts.relay.on_reply,
+            store.StoreReport: self.membership.on_store_report,
+            pool.PoolReport: self.membership.on_pool_report,
+            directory.View: self._on_view,
+            directory.Found: self._on_found,
+            directory.Drain: self.membership.on_drain,
+            directory.Evicted: self.membership.on_evicted,
+            peers.Hello: lambda _, hello: cluster.learn(hello.info),
+            peers.Ping: ignore,
+            events.Lost: self._on_lost,
+            events.Reachable: self._on_reachable,
+            events.Restarted: self._on_restarted,
+            events.Congested: self._on_congested,
+            NodeGone: self._on_node_gone,
+        }
+
+    def receive(self, sender: bytes, messages: Any) -> None:
+        self._post.now = self.now
+        if sender not in self.parts.cluster.dead:
+            super().receive(sender, messages)
+
+    def step(self) -> None:
+        parts, outbox, me = self.parts, self.outbox, self._post.me
+        home, calls, runner, queues = parts.tasks, parts.calls, parts.runner, parts.queues
+        self._post.now = self.now
+        while True:
+            if me in outbox:
+                super().receive(me, outbox.pop(me))
+            elif home.woken:
+                home.step()
+            elif calls.changed:
+                calls.step()
+            elif runner.has_work():
+                scheduled = queues.changed
+                runner.step()
+                if scheduled and queues.waiting:
+                    parts.routing.step()
+            else:
+                break
+        if not parts.cluster.greeted.issuperset(p for p in outbox if len(p) == ids.NODE_BYTES):
+            for peer in list(outbox):
+                if len(peer) == ids.NODE_BYTES and peer not in parts.cluster.greeted:
+                    parts.cluster.greet(peer)
+
+    def tick(self) -> None:
+        parts, self._post.now = self.parts, self.now
+        for part in (parts.tasks, parts.runner, parts.routing, parts.creations, self._explaining):
+            part.tick()
+        self.membership.tick()
+        parts.sessions.announce(self._pressure())
+        if self.now - self._second_at < 1.0:
+            return
+        self._second_at = self.now
+        parts.queues.sweep()
+        parts.offers.sweep()
+        parts.workers.shed_idle(keep=max(parts.resources.total.get("CPU", 0) // UNITS, 1))
+        parts.sessions.report_dropped_lines()
+        self._attaching.watch_remote_drivers()
+        waiters = (parts.routing, parts.calls, parts.fetching, parts.relay)
+        for node in sorted(set().union(*(part.awaited_nodes() for part in waiters))):
+            if node != self._post.me and node not in parts.cluster.down_since:
+                self._post.send(node, peers.Ping())
+
+    def check(self) -> None:
+        self.parts.check()
+
+    def _pressure(self) -> session.Pressure:
+        parts, refusal = self.parts, ""
+        if parts.tasks.backlog_bytes > BACKLOG_BYTES:
+            refusal = (
+                f"Node {ids.short(self._post.me)} is home to {BACKLOG_BYTES // GIB} GiB of unfinished "
+                "tasks, which is its limit. Wait for some to finish, or `put` large arguments once."
+            )
+        short = parts.objects.inline_bytes > INLINE_BUDGET_BYTES
+        return session.Pressure(KIB if short else INLINE_BYTES, refusal)
+
+    def _on_submit(self, name: bytes, submit: tasks.Submit) -> None:
+        parts = self.parts
+        submitter, plan = parts.sessions.by_name[name], parts.plans[submit.options]
+        for object_id in parts.tasks.submit(submit, plan):
+            submitter.holds[object_id] = None
+        if submit.watch:
+            parts.objects.wait(submit.task, submitter.on_known)
+
+    def _on_run(self, home: bytes, run: tasks.Run) -> None:
+        if len(home) != ids.NODE_BYTES:
+            raise ValueError("only a node sends attempts")
+        plan = self.parts.plans[run.submit.options]
+        self.parts.runner.accept(run, plan, home, plan.options.demand)
+
+    def _on_done(self, sender: bytes, done: tasks.Done) -> None:
+        if (worker := self.parts.workers.by_session.get(sender)) is not None:
+            self.parts.runner.on_done(worker, done)
+        else:
+            self.parts.tasks.on_done(sender, done)
+
+    def _on_yielded(self, sender: bytes, yielded: tasks.Yielded) -> None:
+        from_worker = sender in self.parts.workers.by_session
+        (self.parts.attempts if from_worker else self.parts.tasks).on_yielded(sender, yielded)
+
+    def _on_consumed(self, _: bytes, consumed: tasks.Consumed) -> None:
+        (self.parts.runner if consumed.attempt else self.parts.tasks).on_consumed(consumed)
+
+    def _on_create_actor(self, name: bytes, create: session.CreateActor) -> None:
+        creator = self.parts.sessions.by_name[name]
+        if self.parts.plans[create.creation.options].options.kind != tasks.CREATION:
+            raise ValueError("an actor without a creation")
+        register = self.parts.creations.create(create)
+        creator.holds[create.spec.actor] = None
+        if create.volunteer:
+            self.parts.workers.volunteers[create.spec.actor] = (name, creator.pid)
+        if create.request:
+            self.parts.relay.forward(name, register)
+        else:
+            self._post.send(ids.GCS, register)
+
+    def _on_actor_update(self, _: bytes, update: directory.ActorUpdate) -> None:
+        for part in (self.parts.calls, self.parts.hosting, self.parts.creations):
+            part.on_update(update)
+        if update.state == directory.DEAD:
+            self.parts.workers.volunteers.pop(update.actor, None)
+
+    def _on_offer(self, _: bytes, offer: directory.Offer) -> None:
+        self.parts.offers.on_offer(offer)
+        self.parts.queues.changed = True
+
+    def _on_found(self, sender: bytes, found: directory.Found) -> None:
+        self.parts.cluster.on_found(sender, found)
+        self.parts.queues.changed = True
+
+    def _on_settle(self, sender: bytes, settle: directory.Settle) -> None:
+        self.parts.runner.on_settle(sender, settle)
+        self.membership.beat()
+
+    def _on_job_ended(self, _: bytes, ended: directory.JobEnded) -> None:
+        self.parts.tasks.cancel_job(ended.job, only_drivers=False)
+        self.parts.runner.on_job_ended(ended.job)
+        self.parts.sessions.on_job_ended(ended.job)
+
+    def _on_worker_output(self, _: bytes, output: pool.WorkerOutput) -> None:
+        if (worker := self.parts.workers.table.get(output.worker)) is not None:
+            job, source = worker.kind[0], f"{worker.label} pid={worker.pid}"
+            if not job.startswith(self._post.me):
+                source += f", ip={self.membership.info.ip}"
+            lines = session.Output(job, source, output.stream, output.lines)
+            self.parts.sessions.forward_output(b"", lines)
+
+    def _to_store(self, name: bytes, chunk: store.WriteChunk | store.ReadChunk) -> None:
+        self._post.send(
+            self._post.store, chunk._replace(session=self.parts.sessions.by_name[name].id)
+        )
+
+    def _on_chunk(self, _: bytes, chunk: store.Chunk) -> None:
+        if (reader := self.parts.sessions.by_id.get(chunk.session)) is not None:
+            self._post.send(reader.name, chunk)
+
+    def _on_missing(self, _: bytes, missing: Missing) -> None:
+        if missing.object.startswith(self._post.me):
+            self.parts.tasks.on_missing(missing.object)
+        else:
+            self.parts.fetching.locate(peers.Locate(missing.object))
+
+    def _on_freed(self, _: bytes, freed: Freed) -> None:
+        parts = self.parts
+        for part in (parts.tasks, parts.calls, parts.creations, parts.fetching):
+            part.on_freed(freed.object)
+
+    def _on_request(self, sender: bytes, request: session.Request) -> None:
+        if request.to in (b"", self._post.me):
+            self.answer(sender, request)
+            return
+        if request.to == ids.GCS:
+            self.membership.beat()  # So that the answer shows this node as it is now.
+        self.parts.relay.forward(sender, request)
+
+    def _on_view(self, _: bytes, view: directory.View) -> None:
+        self.parts.cluster.on_view(view)
+        self.parts.queues.changed = True
+        self._attaching.on_joined()
+
+    def _on_node_gone(self, _: bytes, gone: NodeGone) -> None:
+        parts, node = self.parts, gone.node
+        self._post.send(self._post.store, store.NodesDied((node,)))
+        parts.offers.loads.pop(node, None)
+        parts.fetching.on_node_gone(node)
+        parts.lending.on_node_gone(node)
+        parts.runner.on_node_gone(node)
+        parts.tasks.on_node_lost(node, gone.cause)
+        parts.relay.on_peer_lost(node)
+        parts.relay.on_sender_lost(node)
+        parts.queues.changed = True
+
+    def _on_lost(self, peer: bytes, lost: events.Lost) -> None:
+        if peer == ids.GCS:
+            never_joined = self.parts.cluster.view < 0
+            self.membership.on_evicted(peer, directory.Evicted(lost.reason, final=never_joined))
+        elif peer in (self._post.store, self._post.pool):
+            self.membership.leave(f"the link to its store or pool broke: {lost.reason}", again=True)
+        elif len(peer) == ids.NODE_BYTES:
+            self._on_reachable(peer, events.Reachable(False))
+        else:
+            self._attaching.on_lost(peer)
+
+    def _on_reachable(self, peer: bytes, news: events.Reachable) -> None:
+        parts = self.parts
+        if peer in (self._post.store, self._post.pool):
+            return
+        parts.cluster.set_reachable(peer, news.reachable)
+        parts.queues.changed = True
+        if len(peer) != ids.NODE_BYTES:
+            return
+        if news.reachable:
+            parts.calls.flying_to(peer)
+        else:
+            parts.fetching.on_unreachable(peer)
+            parts.tasks.on_node_lost(peer, None)
+            parts.relay.on_peer_lost(peer)
+
+    def _on_restarted(self, peer: bytes, _: events.Restarted) -> None:
+        if peer == ids.GCS:
+            self.membership.join()
+            for part in (self.parts.cluster, self.parts.offers, self.parts.relay):
+                part.ask_again()
+
+    def _on_congested(self, peer: bytes, news: events.Congested) -> None:
+        congested = self.parts.cluster.congested
+        (congested.add if news.congested else congested.discard)(peer)

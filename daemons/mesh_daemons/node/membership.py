@@ -1,0 +1,145 @@
+"""This node as a member: measuring itself, joining, heartbeats, draining and leaving."""
+
+import math
+
+from mesh._wire import ids
+from mesh._wire.demand import ACCELERATOR_LABEL, NODE_ID_LABEL, to_shape
+from mesh._wire.directory import Drain, Evicted, Heartbeat, Join, Leave, Load, NodeInfo
+from mesh._wire.events import SHELL, Stop
+from mesh._wire.limits import UNITS
+from mesh._wire.pool import PoolReport
+from mesh._wire.store import StoreReport
+from mesh_daemons.node.parts import Parts
+from mesh_daemons.settings import NodeSettings
+
+HEARTBEAT_S = 1.0  # At the latest. A changed load goes out with the next tick.
+STALLED_S = 10.0  # Without a report from its store or pool, a node takes no new work.
+# Descriptors that one worker costs the manager, and those kept for everything else.
+FILES_PER_WORKER, FILES_RESERVED, MOST_WORKERS = 4, 400, 2048
+
+
+class Membership:
+    def __init__(
+        self, parts: Parts, settings: NodeSettings, info: NodeInfo, python: str, file_limit: int
+    ) -> None:
+        self._parts, self._post, self._settings = parts, parts.post, settings
+        self.info, self.python, self._file_limit = info, python, file_limit
+        self.measured = False
+        self.store: StoreReport | None = None
+        self._pool: PoolReport | None = None
+        self._heard_at = {"store": math.inf, "pool": math.inf}
+        self._ticked_at = math.inf
+        self._sent: Load | None = None
+        self._sent_at = 0.0
+        self._draining: tuple[str, float] | None = None
+
+    def on_store_report(self, _: bytes, report: StoreReport) -> None:
+        self.store, self._heard_at["store"] = report, self._post.now
+        self._measure()
+
+    def on_pool_report(self, _: bytes, report: PoolReport) -> None:
+        self._pool, self._heard_at["pool"] = report, self._post.now
+        self._measure()
+
+    def _measure(self) -> None:
+        if self.measured or self.store is None or self._pool is None:
+            return
+        settings, pool, info, parts = self._settings, self._pool, self.info, self._parts
+        gpus = len(pool.devices) if settings.num_gpus is None else settings.num_gpus
+        memory = max(pool.memory - pool.memory_used - self.store.capacity, pool.memory // 10)
+        amounts = {
+            "CPU": pool.cpus if settings.num_cpus is None else settings.num_cpus,
+            "GPU": gpus,
+            "memory": memory if settings.memory is None else settings.memory,
+            "object_store_memory": self.store.capacity,
+            f"node:{info.ip}": 1,
+            "node:__internal_head__": info.head,
+            f"accelerator_type:{pool.accelerator}": bool(pool.accelerator and gpus),
+        }
+        labels = {ACCELERATOR_LABEL: pool.accelerator} if pool.accelerator and gpus else {}
+        self.info = info._replace(
+            store_address=self.store.address,
+            resources=dict(to_shape(amounts | (settings.resources or {}))),
+            labels=labels | (settings.labels or {}) | {NODE_ID_LABEL: info.node.hex()},
+        )
+        count = math.ceil(self.info.resources.get("GPU", 0) / UNITS)
+        devices = pool.devices or pool.visible_devices
+        if devices and count > len(devices):
+            text = f"num_gpus is {gpus:g}, but only devices {','.join(devices)} are visible"
+            self._post.send(SHELL, Stop(text, again=False, failed=True))
+            return
+        parts.workers.device_names = devices or tuple(map(str, range(count)))
+        parts.resources.configure(self.info.resources)
+        files = max(self._file_limit - FILES_RESERVED, self._file_limit // 2)
+        parts.scheduler.configure(self.info.labels, min(files // FILES_PER_WORKER, MOST_WORKERS))
+        parts.scheduler.closed = ""
+        parts.cluster.info[info.node] = self.info
+        self.measured = True
+        self.join()
+
+    def join(self) -> None:
+        if self.measured:
+            self._sent, self._sent_at = self.load(), self._post.now
+            groups, view = tuple(self._parts.resources.reservations), self._parts.cluster.view
+            self._post.send(ids.GCS, Join(self.info, self.python, self._sent, view, groups))
+
+    def load(self) -> Load:
+        parts, store = self._parts, self.store
+        return Load(
+            dict(parts.resources.free),
+            dict(parts.resources.spare),
+            store.capacity - store.used if store else 0,
+            parts.scheduler.closed,
+            self.is_idle(),
+            parts.routing.backlog(),
+            parts.runner.holders(),
+        )
+
+    def is_idle(self) -> bool:
+        parts = self._parts
+        if parts.tasks.table or parts.attempts.table or parts.hosting.hosts:
+            return False
+        if parts.resources.reservations or len(parts.objects.records) > len(parts.objects.code):
+            return False
+        return not any(session.id == session.job for session in parts.sessions.by_name.values())
+
+    def beat(self, always: bool = False) -> None:
+        """Tells the GCS of a changed load, or just that this node lives."""
+        cluster = self._parts.cluster
+        if not self.measured or ids.GCS in cluster.down_since:
+            return
+        load = self.load()
+        if always or load != self._sent:
+            changed = None if load == self._sent else load
+            self._sent, self._sent_at = load, self._post.now
+            self._post.send(ids.GCS, Heartbeat(cluster.view, changed, cluster.long_unreachable()))
+
+    def tick(self) -> None:
+        now, scheduler = self._post.now, self._parts.scheduler
+        if now - self._ticked_at > STALLED_S / 4:  # It is this process that did not run.
+            self._heard_at = dict.fromkeys(self._heard_at, now)
+        self._ticked_at = now
+        if not self.measured:
+            return
+        stalled = [name for name, at in self._heard_at.items() if now - at > STALLED_S]
+        scheduler.closed = f"its {stalled[0]} has stalled" if stalled else ""
+        if self._draining is not None:
+            reason, deadline = self._draining
+            scheduler.closed = f"it is draining ({reason})"
+            self._parts.fetching.evacuate()
+            if now >= deadline or (self.is_idle() and not self._parts.objects.copies):
+                self.leave(f"it was drained ({reason})", again=False)
+                return
+        self.beat(always=now - self._sent_at >= HEARTBEAT_S)
+
+    def on_drain(self, _: bytes, drain: Drain) -> None:
+        self._draining = (drain.reason, self._post.now + (drain.deadline_s or math.inf))
+        self.tick()
+
+    def on_evicted(self, _: bytes, evicted: Evicted) -> None:
+        reason = f"the GCS turned this node away: {evicted.reason}"
+        self._post.send(SHELL, Stop(reason, again=not evicted.final, failed=evicted.final))
+
+    def leave(self, reason: str, again: bool) -> None:
+        self._post.send(ids.GCS, Leave(reason))
+        self._post.send(SHELL, Stop(reason, again))

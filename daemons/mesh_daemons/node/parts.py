@@ -1,0 +1,66 @@
+"""The node manager's parts, built lowest first. Each is given only those that it calls."""
+
+from mesh_daemons.node.attempts import Attempts
+from mesh_daemons.node.calls import Calls
+from mesh_daemons.node.cluster import Cluster
+from mesh_daemons.node.creations import Creations
+from mesh_daemons.node.fetching import Fetching
+from mesh_daemons.node.hosting import Hosting
+from mesh_daemons.node.lending import Lending
+from mesh_daemons.node.objects import Objects
+from mesh_daemons.node.offers import Offers
+from mesh_daemons.node.plans import Plans
+from mesh_daemons.node.post import Post
+from mesh_daemons.node.queues import Queues
+from mesh_daemons.node.relay import Relay
+from mesh_daemons.node.resources import Resources
+from mesh_daemons.node.routing import Routing
+from mesh_daemons.node.runner import Runner
+from mesh_daemons.node.scheduler import Scheduler
+from mesh_daemons.node.sessions import Sessions
+from mesh_daemons.node.tasks import Tasks
+from mesh_daemons.node.workers import Tickets, Workers
+
+
+class Parts:
+    def __init__(self, post: Post, tickets: Tickets) -> None:
+        self.post, self.plans = post, Plans()
+        self.cluster = cluster = Cluster(post)
+        self.offers, self.relay = Offers(post, cluster), Relay(post, cluster)
+
+        self.objects = objects = Objects(post, cluster)
+        self.lending = lending = Lending(post, cluster, objects)
+        self.fetching = fetching = Fetching(post, cluster, objects, lending)
+        self.sessions = Sessions(post, cluster, objects, fetching)
+
+        self.resources = resources = Resources()
+        self.attempts = attempts = Attempts(post, cluster, objects, lending, fetching)
+        self.workers = workers = Workers(post, tickets)
+        self.queues = queues = Queues(post)
+        self.scheduler = scheduler = Scheduler(post, resources, queues, workers, attempts)
+        self.hosting = Hosting(post, cluster, workers, attempts)
+        self.runner = Runner(post, resources, queues, workers, attempts, scheduler, self.hosting)
+
+        self.routing = Routing(post, cluster, self.offers, queues, attempts, scheduler, lending)
+        self.calls = Calls(post, cluster, objects, lending)
+        self.tasks = Tasks(post, cluster, objects, fetching, self.runner, self.routing, self.calls)
+        self.creations = Creations(post, cluster, objects, self.plans, self.tasks)
+
+    def census(self) -> dict[str, int]:
+        """The size of every table that must be empty once all work and holders are gone."""
+        counts = {"attempts": len(self.attempts.table), "workers": len(self.workers.table)}
+        counts["actors"], counts["bundles"] = (
+            len(self.hosting.hosts),
+            len(self.resources.reservations),
+        )
+        for part in (
+            self.cluster, self.relay, self.objects, self.lending, self.fetching, self.sessions,
+            self.routing, self.calls, self.tasks, self.creations,
+        ):  # fmt: skip
+            counts |= part.census()
+        return counts
+
+    def check(self) -> None:
+        self.objects.check()
+        self.runner.check()
+        self.routing.check()

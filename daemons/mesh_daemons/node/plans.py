@@ -1,0 +1,60 @@
+"""Options, unpacked once and shared, with what has been learnt of how long their function takes."""
+
+from mesh._wire import ids
+from mesh._wire.codec import unpack
+from mesh._wire.tasks import CALL, CREATION, STREAMING, Options
+
+PLANS_KEPT = 4096  # Then the cache starts afresh.
+
+# A busy worker is sent about this much work ahead, and at most this many tasks.
+AHEAD_S, MOST_AHEAD = 0.016, 256
+
+
+class Profile:
+    """`ahead` is how many such tasks a worker should have at once, the running one included."""
+
+    __slots__ = ("ahead", "mean_s")
+
+    def __init__(self) -> None:
+        self.mean_s, self.ahead = -1.0, 1
+
+    def observe(self, elapsed_s: float) -> None:
+        mean_s = self.mean_s
+        self.mean_s = mean_s = elapsed_s if mean_s < 0 else 0.75 * mean_s + 0.25 * elapsed_s
+        self.ahead = MOST_AHEAD if mean_s * MOST_AHEAD < AHEAD_S else int(AHEAD_S / mean_s) or 1
+
+
+class Plan:
+    __slots__ = ("held", "lane", "options", "profile", "title")
+
+    def __init__(self, options: Options, profile: Profile) -> None:
+        self.options, self.profile = options, profile
+        # What each of its tasks holds, besides its arguments.
+        self.held: tuple[bytes, ...] = ()
+        if options.kind != CREATION:
+            self.held = (options.actor if options.kind == CALL else options.function,)
+        # With a demand and a depth, this names the queue that its tasks wait in.
+        self.lane = (options.job, options.environment, options.priority, options.kind == CREATION)
+        self.title = f"{('task', 'actor', 'call')[options.kind]} {options.name}"
+
+    def returns(self, task: bytes) -> tuple[bytes, ...]:
+        count = self.options.returns
+        if count == 1 or count <= STREAMING:
+            return (task,)
+        return tuple(ids.indexed(task, index) for index in range(count))
+
+
+class Plans(dict[bytes, Plan]):
+    """By packed options."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._profiles: dict[str, Profile] = {}
+
+    def __missing__(self, packed: bytes) -> Plan:
+        for cache in (self, self._profiles):
+            if len(cache) >= PLANS_KEPT:
+                cache.clear()
+        options = unpack(Options, packed)
+        plan = self[packed] = Plan(options, self._profiles.setdefault(options.target, Profile()))
+        return plan

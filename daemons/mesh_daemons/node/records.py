@@ -1,0 +1,37 @@
+"""A home's record of a task that has not finished."""
+
+from mesh._wire.demand import Demand
+from mesh._wire.tasks import Run, Submit
+from mesh._wire.values import Fault, Value
+from mesh_daemons.node.plans import Plan
+
+# What a record and its attempt cost besides their arguments, for the limit on the backlog.
+RECORD_BYTES = 1000
+
+
+class Task:
+    __slots__ = (
+        "attempt", "cancelled", "demand", "failures", "missing", "number", "plan", "restart",
+        "submit", "values",
+    )  # fmt: skip
+
+    def __init__(self, submit: Submit, plan: Plan, number: int) -> None:
+        self.submit, self.plan = submit, plan
+        self.number = number  # Orders the tasks of this home.
+        self.demand: Demand = plan.options.demand
+        self.missing = len(submit.dependencies)  # Negative once it has finished.
+        self.values: tuple[Value | None, ...] = ()
+        self.attempt = 0  # Of the one attempt whose news counts; 0 while there is none.
+        self.restart = 0  # The life of its actor that the attempt is for.
+        self.failures = 0
+        self.cancelled: Fault | None = None
+
+    def may_retry(self) -> bool:
+        return self.cancelled is None and not 0 <= self.plan.options.retries <= self.failures
+
+    def run(self, attempt: int) -> Run:
+        self.attempt = attempt
+        return Run(self.submit, attempt, self.values, 0.0, self.restart)
+
+    def holds(self) -> tuple[bytes, ...]:
+        return self.plan.held + self.submit.dependencies + self.submit.refs

@@ -1,0 +1,256 @@
+"""Decides which waiting attempts start on this node, and on which workers."""
+
+from collections import deque
+
+from mesh._wire.demand import Demand, selects, slots
+from mesh._wire.directory import Prepare, Prepared
+from mesh._wire.ids import GCS
+from mesh._wire.limits import UNITS
+from mesh._wire.tasks import DECLINED
+from mesh_daemons.node.attempts import Attempt, Attempts
+from mesh_daemons.node.plans import AHEAD_S
+from mesh_daemons.node.post import Post
+from mesh_daemons.node.queues import Queue, Queues
+from mesh_daemons.node.resources import Grant, Resources
+from mesh_daemons.node.workers import Worker, Workers, threads_for
+
+# Task workers beyond this many (or 4 for each CPU) start only for children of blocked tasks, or
+# one for each second in which nothing has finished.
+SOFT_WORKERS = 64
+STARTING_AT_ONCE = 8  # For one environment. Further attempts wait for those.
+FETCHING_AT_ONCE = 8  # Attempts of one queue whose arguments are on their way, at least.
+
+STARTING, SOFT, HARD, RESERVED = "starting", "soft", "hard", "reserved"  # Queue.stall
+FETCHING = "fetching"
+
+
+def is_reserving(waited_s: float) -> bool:
+    """Whether a wait of this length holds back smaller work, so that resources can gather.
+
+    It does from 1 to 2 s, 5 to 10, 25 to 50 and so on. The spells grow until one outlasts the
+    running tasks; the pauses keep a task that never ends from stopping everything else.
+    """
+    spell_s = 1.0
+    while spell_s * 5 <= waited_s:
+        spell_s *= 5
+    return spell_s <= waited_s < 2 * spell_s
+
+
+class Scheduler:
+    def __init__(
+        self, post: Post, resources: Resources, queues: Queues, workers: Workers, attempts: Attempts
+    ) -> None:
+        self._post, self._resources, self._queues = post, resources, queues
+        self._workers, self._attempts = workers, attempts
+        self.labels: dict[str, str] = {}
+        self.closed = "it is starting"  # Why this node takes no new work, if it does not.
+        self.soft_limit, self.hard_limit = SOFT_WORKERS, SOFT_WORKERS
+        self.busy: dict[Worker, None] = {}  # Task workers that hold a grant.
+        self.progress_at = 0.0
+        self.started_actors: list[Worker] = []  # For the runner to take over.
+        self._fetched: deque[tuple[Queue, Attempt]] = deque()
+        self._preparing: dict[tuple[bytes, int], tuple[Prepare, float]] = {}
+
+    def configure(self, labels: dict[str, str], hard_limit: int) -> None:
+        self.labels, self.hard_limit = labels, hard_limit
+        self.soft_limit = max(SOFT_WORKERS, 4 * self._resources.total.get("CPU", 0) // UNITS)
+
+    def could_run(self, demand: Demand, guest: bool) -> bool:
+        """Whether such work may start here once running tasks have ended."""
+        if not guest and (demand.spread or (demand.node and demand.node != self._post.me)):
+            return False
+        if self.closed and not demand.group:
+            return False
+        return slots(demand.shape, self._resources.spare) > 0 and (
+            not demand.selector or selects(demand.selector, self.labels)
+        )
+
+    def room(self, demand: Demand) -> int:
+        """How many more such attempts would start here, given their workers and arguments."""
+        return min(slots(demand.shape, self._resources.free), self.soft_limit)
+
+    def step(self) -> None:
+        queues = self._queues
+        queues.changed = False
+        while self._fetched:
+            queue, attempt = self._fetched.pop()
+            if queue.fetching.pop(attempt, 1) is None:
+                if not self._attempts.fails_by_argument(attempt):
+                    queues.put_back(queue, [attempt])
+        reserved = self._prepare_groups() if self._preparing else set()
+        contended = set(reserved)
+        for queue in queues.ranked():
+            shape, queue.stall = queue.demand.shape, ""
+            if not self.could_run(queue.demand, queue.guest):
+                if queue.guest:
+                    for attempt in queues.take_all(queue):
+                        self._attempts.fail(attempt, DECLINED)
+                continue
+            if reserved and not queue.depth and any(n in reserved for n, units in shape if units):
+                queue.stall = RESERVED
+                continue
+            self._start(queue)
+            if not queue.count:
+                continue
+            wanted = {name for name, units in shape if units}
+            if queue.workers and contended.isdisjoint(wanted):
+                self._send_ahead(queue)
+            if queue.count and not queue.stall:
+                contended |= wanted
+                if is_reserving(self._post.now - queue.since):
+                    reserved |= wanted
+
+    def _start(self, queue: Queue) -> None:
+        resources, workers, shape = self._resources, self._workers, queue.demand.shape
+        while queue.count and (grant := resources.acquire(shape, queue.creates)) is not None:
+            if queue.first().unfetched:
+                resources.release(grant)
+                if self._fetch_first(queue):
+                    continue
+                return
+            worker = self._worker_for(queue, grant)
+            if worker is None:
+                resources.release(grant)
+                return
+            attempt = self._queues.take(queue)
+            queue.since, queue.told = self._post.now, False
+            worker.grant, worker.label = grant, attempt.plan.options.name
+            workers.give(worker, [attempt])
+            if queue.creates:
+                self.started_actors.append(worker)
+            else:
+                worker.owner = queue
+                queue.workers[worker] = self.busy[worker] = None
+
+    def _fetch_first(self, queue: Queue) -> bool:
+        """Whether the queue has moved. Fetching holds no resources: a rebuild may need them."""
+        if len(queue.fetching) >= max(FETCHING_AT_ONCE, self.room(queue.demand)):
+            queue.stall = FETCHING
+            return False
+        attempt = self._queues.take(queue)
+        queue.fetching[attempt], attempt.place = None, queue.fetching
+        at_once = True
+
+        def fetched(attempt: Attempt) -> None:
+            if not at_once:
+                self._fetched.append((queue, attempt))
+                self._queues.changed = True
+
+        self._attempts.fetch(attempt, fetched)
+        at_once = False
+        if not attempt.unfetched:
+            del queue.fetching[attempt]
+            if not self._attempts.fails_by_argument(attempt):
+                self._queues.put_back(queue, [attempt])
+        return True
+
+    def _worker_for(self, queue: Queue, grant: Grant) -> Worker | None:
+        workers, kind = (
+            self._workers,
+            (queue.job, queue.environment, grant.devices, threads_for(grant)),
+        )
+        if not queue.creates and (worker := workers.take_idle(kind)) is not None:
+            return worker
+        if queue.creates and queue.first().key[0] in workers.volunteers:
+            return workers.enlist(queue.first().key[0], kind)
+        if workers.starting[queue.environment] >= STARTING_AT_ONCE:
+            queue.stall = STARTING
+        elif len(workers.table) >= self.hard_limit:
+            queue.stall = HARD
+            workers.shed_idle(keep=0, idle_s=0)
+        elif not queue.creates and self._is_past_soft_limit(queue):
+            queue.stall = SOFT
+        else:
+            return workers.start(kind)
+        return None
+
+    def _is_past_soft_limit(self, queue: Queue) -> bool:
+        if len(self.busy) < self.soft_limit:
+            return False
+        if queue.depth and sum(w.blocked_at is None for w in self.busy) < self.soft_limit:
+            return False
+        if self._post.now - max(self.progress_at, queue.since) < 1.0:
+            return True
+        self.progress_at = self._post.now
+        return False
+
+    def _send_ahead(self, queue: Queue) -> None:
+        """Tops up busy workers with tasks that are known to be short."""
+        queues, now = self._queues, self._post.now
+        share = -(-queue.count // len(queue.workers))
+        for worker in queue.workers:
+            if not queue.count:
+                return
+            have, ahead = len(worker.attempts), queue.first().plan.profile.ahead
+            if have > ahead // 2 or now - worker.since > AHEAD_S:
+                continue
+            if worker.blocked_at is not None or worker.leaving or not worker.used:
+                continue
+            batch: list[Attempt] = []
+            while queue.count and len(batch) < share:
+                attempt = queue.first()
+                plan = attempt.plan
+                if have + len(batch) >= plan.profile.ahead or plan.options.max_calls:
+                    break
+                if not attempt.unfetched:
+                    batch.append(queues.take(queue))
+                elif not self._fetch_first(queue):
+                    break
+            if batch:
+                queue.since = now
+                self._workers.give(worker, batch)
+
+    def recall(self, worker: Worker) -> None:
+        """Returns to its queue all that a task worker has not started."""
+        self._queues.put_back(worker.owner, self._workers.recall(worker))
+        if not worker.attempts:
+            self.release(worker)
+
+    def release(self, worker: Worker) -> None:
+        """A task worker has nothing more to do."""
+        queue: Queue = worker.owner
+        assert worker.grant is not None
+        self._resources.release(worker.grant)
+        del queue.workers[worker], self.busy[worker]
+        worker.grant = worker.owner = worker.blocked_at = None
+        self._workers.rest(worker)
+        self._queues.changed = True
+
+    def rebalance(self, workers: list[Worker], slow_s: float) -> None:
+        """Takes back what waits behind a task that has run for longer than it should have."""
+        for worker in workers:
+            if len(worker.attempts) > 1 and (ran_s := self._post.now - worker.since) > slow_s:
+                next(iter(worker.attempts.values())).plan.profile.observe(ran_s)
+                self.recall(worker)
+
+    def return_impatient_guests(self) -> None:
+        now = self._post.now
+        for queue in [queue for queue in self._queues.waiting if queue.guest]:
+            if queue.stall in (STARTING, FETCHING):
+                continue
+            for attempt in list(queue):
+                if now - max(queue.since, attempt.arrived_at) > attempt.run.patience_s:
+                    self._queues.withdraw(queue, attempt)
+                    self._attempts.fail(attempt, DECLINED)
+
+    def on_prepare(self, _: bytes, prepare: Prepare) -> None:
+        self._preparing[prepare.group, prepare.round] = (
+            prepare,
+            self._post.now + prepare.patience_s,
+        )
+        self._queues.changed = True
+
+    def stop_preparing(self, group: bytes, round_: int) -> None:
+        self._preparing.pop((group, round_), None)
+
+    def _prepare_groups(self) -> set[str]:
+        """Returns the resources that groups still wait for."""
+        wanted: set[str] = set()
+        for key, (prepare, deadline) in list(self._preparing.items()):
+            success = not self.closed and self._resources.prepare(*key, prepare.bundles)
+            if success or self._post.now >= deadline:
+                del self._preparing[key]
+                self._post.send(GCS, Prepared(*key, success))
+            else:
+                wanted.update(name for _, shape in prepare.bundles for name, _ in shape)
+        return wanted

@@ -1,0 +1,154 @@
+"""The processes attached to this node, what each holds, and what their jobs hold."""
+
+import itertools
+
+from mesh._wire import ids
+from mesh._wire.directory import JOB, DriverEnded, JobStarted
+from mesh._wire.session import (
+    DRIVER,
+    Attach,
+    Hold,
+    Keep,
+    Output,
+    Pressure,
+    Put,
+    Ready,
+    Release,
+    Watch,
+)
+from mesh._wire.store import SessionEnded
+from mesh._wire.values import ELSEWHERE, STORED, Value
+from mesh_daemons.node.cluster import Cluster
+from mesh_daemons.node.fetching import Fetching
+from mesh_daemons.node.objects import Objects, Waiter
+from mesh_daemons.node.post import Post
+
+
+class Session:
+    __slots__ = ("holds", "id", "job", "name", "on_fetched", "on_known", "pid", "role")
+
+    def __init__(self, name: bytes, id_: bytes, attach: Attach, job: bytes) -> None:
+        self.name, self.id, self.role, self.pid, self.job = name, id_, attach.role, attach.pid, job
+        self.holds: dict[bytes, None] = {}
+        self.on_known: Waiter
+        self.on_fetched: Waiter
+
+
+class Sessions:
+    def __init__(self, post: Post, cluster: Cluster, objects: Objects, fetching: Fetching) -> None:
+        self._post, self._cluster, self._objects, self._fetching = post, cluster, objects, fetching
+        self.by_name: dict[bytes, Session] = {}
+        self.by_id: dict[bytes, Session] = {}
+        self._numbers = itertools.count(1)
+        self._jobs: dict[bytes, dict[bytes, None]] = {}  # Those with work here, and what they keep.
+        self._dropped_lines: dict[bytes, int] = {}  # By job.
+        self._pressure: Pressure | None = None
+
+    def open(self, name: bytes, attach: Attach, job: bytes = b"") -> Session:
+        id_ = self._post.me + next(self._numbers).to_bytes(ids.SESSION_BYTES - ids.NODE_BYTES)
+        session = Session(name, id_, attach, id_ if attach.role == DRIVER else job)
+        self.by_name[name] = self.by_id[id_] = session
+        outbox, copies, everyone = self._post.outbox, self._objects.copies, self.by_name
+
+        def notify(object_id: bytes, value: Value) -> None:
+            if value.kind == STORED and value.data not in copies:
+                value = Value(ELSEWHERE, b"", value.size)
+            if name in everyone:
+                outbox[name].append(Ready(object_id, value))
+
+        session.on_known, session.on_fetched = notify, self._fetching.here(notify)
+        if attach.role == DRIVER:
+            started = JobStarted(id_, attach.namespace, attach.pid, attach.entrypoint)
+            self._post.send(ids.GCS, started)
+            self.follow_job(id_)
+        return session
+
+    def close(self, session: Session) -> None:
+        del self.by_name[session.name], self.by_id[session.id]
+        self._cluster.congested.discard(session.name)
+        self._objects.release(session.holds)
+        self._post.send(self._post.store, SessionEnded(session.id))
+        if session.role == DRIVER:
+            self._post.send(ids.GCS, DriverEnded(session.job))
+
+    def follow_job(self, job: bytes) -> None:
+        if job not in self._jobs:
+            self._jobs[job] = {}
+            self._cluster.subscribe(JOB, job)
+
+    def on_job_ended(self, job: bytes) -> None:
+        self._dropped_lines.pop(job, None)
+        if (kept := self._jobs.pop(job, None)) is not None:
+            self._cluster.unsubscribe(JOB, job)
+            self._objects.release(kept)
+
+    def on_put(self, name: bytes, put: Put) -> None:
+        holds, record = self.by_name[name].holds, self._objects.create(put.object)
+        holds[put.object] = None
+        if put.code:
+            record.tracked = True
+            self._objects.code.add(put.object)
+        self._objects.seal(put.value)
+        self._objects.resolve(put.object, put.value, self._post.me)
+
+    def on_hold(self, name: bytes, hold: Hold) -> None:
+        self._add_holds(self.by_name[name].holds, hold.objects)
+
+    def on_keep(self, name: bytes, keep: Keep) -> None:
+        if (kept := self._jobs.get(self.by_name[name].job)) is not None:
+            self._add_holds(kept, keep.objects)
+
+    def _add_holds(self, holds: dict[bytes, None], object_ids: tuple[bytes, ...]) -> None:
+        if any(len(each) != ids.ID_BYTES for each in object_ids):
+            raise ValueError("an id of the wrong length")
+        new = dict.fromkeys(each for each in object_ids if each not in holds)
+        holds.update(new)
+        self._objects.hold(new)
+
+    def on_release(self, name: bytes, release: Release) -> None:
+        holds = self.by_name[name].holds
+        self._objects.release([each for each in release.objects if holds.pop(each, 1) is None])
+
+    def on_watch(self, name: bytes, watch: Watch) -> None:
+        session, wait = self.by_name[name], self._objects.wait
+        waiter = session.on_fetched if watch.fetch else session.on_known
+        for object_id in watch.objects:
+            wait(object_id, waiter)
+
+    def forward_output(self, _: bytes, output: Output) -> None:
+        """Passes lines on towards their driver, or counts them if it is not reading."""
+        job, to = output.job, output.job[: ids.NODE_BYTES]
+        if to == self._post.me:
+            if (driver := self.by_id.get(job)) is None:
+                return
+            to = driver.name
+        if to in self._cluster.congested and output.source:
+            if job in self._jobs:
+                self._dropped_lines[job] = self._dropped_lines.get(job, 0) + len(output.lines)
+        else:
+            self._post.send(to, output)
+
+    def report_dropped_lines(self) -> None:
+        for job, count in list(self._dropped_lines.items()):
+            driver = self.by_id.get(job)
+            if (driver.name if driver else job[: ids.NODE_BYTES]) not in self._cluster.congested:
+                del self._dropped_lines[job]
+                text = f"{count:,} lines of output were dropped, since they came too fast to show."
+                self._post.tell_driver(job, text)
+
+    def announce(self, pressure: Pressure) -> None:
+        if self._pressure is not None and pressure != self._pressure:
+            for session in self.by_name.values():
+                if session.job:
+                    self._post.send(session.name, pressure)
+        self._pressure = pressure
+
+    def brief(self, session: Session) -> None:
+        if self._pressure is not None and session.job:
+            self._post.send(session.name, self._pressure)
+
+    def census(self) -> dict[str, int]:
+        return {
+            "sessions": sum(bool(session.job) for session in self.by_name.values()),
+            "jobs": len(self._jobs),
+        }

@@ -1,0 +1,415 @@
+"""The tasks whose home is this node: dependencies, attempts, retries, cancels and results.
+
+    submitted -> waiting for arguments -> attempted -> finished
+                                           ^     |
+                                           +-----+   declined, or retried (after a delay)
+
+A task has at most one attempt that counts. News of any other is dropped, with its copies.
+"""
+
+import heapq
+import itertools
+from collections import Counter, deque
+from functools import partial
+from typing import NamedTuple
+
+from mesh._wire import ids
+from mesh._wire.directory import DEAD, ActorUpdate
+from mesh._wire.tasks import (
+    CALL,
+    CRASHED,
+    CREATION,
+    DECLINED,
+    FAILED,
+    RETURNED,
+    STREAMING,
+    TASK,
+    Abort,
+    Cancel,
+    Consumed,
+    Done,
+    Submit,
+    Yielded,
+)
+from mesh._wire.values import FAULT, RAISED, STORED, Fault, Value, fault_in
+from mesh_daemons.node.attempts import EMBEDDED_BYTES
+from mesh_daemons.node.calls import CallFailed, Calls
+from mesh_daemons.node.cluster import Cluster
+from mesh_daemons.node.fetching import Fetching
+from mesh_daemons.node.lineage import Lineage
+from mesh_daemons.node.objects import Objects, lost
+from mesh_daemons.node.plans import Plan
+from mesh_daemons.node.post import CancelChildren, Post, Reason
+from mesh_daemons.node.records import RECORD_BYTES, Task
+from mesh_daemons.node.routing import Routing, relaxed
+from mesh_daemons.node.runner import Runner
+from mesh_daemons.node.streams import Streams
+
+LOCALITY_BYTES = 4 << 20  # Arguments this large draw a task to the node that has them.
+MOST_RETRY_DELAY_S = 300.0  # `retry_delay_s` doubles with each failure, up to this.
+
+
+class Constructed(NamedTuple):
+    """A creation has finished: on `node`, or with `fault`, which another life might escape."""
+
+    actor: bytes
+    restart: int
+    node: bytes
+    fault: Fault | None
+    final: bool
+
+
+class Tasks:
+    def __init__(
+        self,
+        post: Post,
+        cluster: Cluster,
+        objects: Objects,
+        fetching: Fetching,
+        runner: Runner,
+        routing: Routing,
+        calls: Calls,
+    ) -> None:
+        self._post, self._cluster, self._objects, self._fetching = post, cluster, objects, fetching
+        self._runner, self._routing, self._calls = runner, routing, calls
+        self._streams, self._lineage = Streams(objects), Lineage(objects)
+        self.table: dict[bytes, Task] = {}
+        self.backlog_bytes = 0
+        self.woken: deque[tuple[Task, Value]] = deque()  # By their last argument, or a failed one.
+        self._next_number = itertools.count().__next__
+        self._children: dict[bytes, dict[bytes, None]] = {}
+        self._delayed: list[tuple[float, int, Task]] = []
+        self._wanted: dict[bytes, list[bytes]] = {}  # Lost results of tasks that are running.
+
+    def submit(self, submit: Submit, plan: Plan) -> tuple[bytes, ...]:
+        """Returns the new objects, with one hold each for the submitter."""
+        returns = plan.returns(submit.task)
+        for object_id in returns:
+            self._objects.create(object_id)
+        if plan.options.returns == STREAMING:
+            self._streams.open(submit.task)
+        if submit.parent:
+            self._children.setdefault(submit.parent, {})[submit.task] = None
+        self.begin(submit, plan)
+        return returns
+
+    def begin(self, submit: Submit, plan: Plan, restart: int = 0, failures: int = 0) -> None:
+        task = self.table[submit.task] = Task(submit, plan, self._next_number())
+        task.restart, task.failures = restart, failures
+        self.backlog_bytes += RECORD_BYTES + len(submit.args)
+        self._objects.hold(task.holds())
+        if plan.options.kind == CALL:
+            self._calls.add(task)
+        elif not task.missing:
+            self._attempt(task)
+        if submit.dependencies:
+            waiter = partial(self._on_argument, task)
+            for object_id in submit.dependencies:
+                self._objects.wait(object_id, waiter)
+
+    def _on_argument(self, task: Task, _: bytes, value: Value) -> None:
+        if task.missing == 1 or (value.kind >= RAISED and task.plan.options.kind != CREATION):
+            self.woken.append((task, value))
+        elif task.missing > 0:
+            task.missing -= 1
+
+    def step(self) -> None:
+        while self.woken:
+            task, value = self.woken.popleft()
+            if task.missing < 0:
+                continue
+            if value.kind >= RAISED and task.plan.options.kind != CREATION:
+                self._fail(task, value)
+                continue
+            task.missing = 0
+            self._gather_arguments(task)
+            if task.plan.options.kind == CALL:
+                self._calls.unblock(task)
+            else:
+                self._attempt(task)
+
+    def _gather_arguments(self, task: Task) -> None:
+        records, budget = self._objects.records, EMBEDDED_BYTES
+        values: list[Value | None] = []
+        stored: Counter[bytes] | None = None
+        for object_id in task.submit.dependencies:
+            value = records[object_id].value
+            if value is not None and value.kind == STORED:
+                if value.size >= LOCALITY_BYTES and not self._cluster.alone:
+                    stored = stored or Counter()
+                    for node in self._holders(object_id, value):
+                        stored[node] += value.size
+                value = None
+            elif value is not None and (budget := budget - len(value.data)) < 0:
+                value = None
+            values.append(value)
+        task.values, demand = tuple(values), task.demand
+        if stored and not (demand.node or demand.spread or demand.group):
+            node, size = stored.most_common(1)[0]
+            if size > stored[self._post.me] and task.plan.options.kind == TASK:
+                task.demand = demand._replace(node=node, soft=True, spill=True)
+
+    def _holders(self, object_id: bytes, value: Value) -> list[bytes]:
+        nodes = [source.node for source in self._fetching.sources(object_id)]
+        here = value.data in self._objects.copies and self._post.me not in nodes
+        return [*nodes, self._post.me] if here else nodes
+
+    def _attempt(self, task: Task, first: bool = False) -> None:
+        run = task.run(self._post.next_attempt())
+        self._runner.accept(run, task.plan, self._post.me, task.demand, first)
+
+    def on_done(self, node: bytes, done: Done) -> None:
+        task = self.table.get(done.task)
+        if task is None or task.attempt != done.attempt:
+            for value in done.values:
+                self._objects.discard(value, node)
+            return
+        task.attempt, plan = 0, task.plan
+        if plan.options.kind == CALL:
+            self._calls.land(task)
+        elif node != self._post.me:
+            queue = self._routing.settle((done.task, done.attempt), done)
+            if done.status == RETURNED:
+                plan.profile.observe(done.elapsed_s)
+            elif queue is not None:
+                task.demand = relaxed(queue.demand) if queue.demand.spill else queue.demand
+        if done.status != RETURNED:
+            self._on_setback(task, done)
+        elif plan.options.kind == CREATION:
+            self._post.send(self._post.me, Constructed(done.task, task.restart, node, None, False))
+            self._finish(task)
+        else:
+            self._deliver(task, done.values, node)
+
+    def _deliver(self, task: Task, values: tuple[Value, ...], node: bytes) -> None:
+        task_id, options = task.submit.task, task.plan.options
+        results = task.plan.returns(task_id)
+        if len(results) == 1:
+            self._objects.resolve(task_id, values[0], node)
+        else:
+            for object_id, value in zip(results, values, strict=True):
+                self._objects.resolve(object_id, value, node)
+        if options.returns == STREAMING:
+            stream = self._streams.table.get(task_id)
+            results = tuple(
+                ids.indexed(task_id, at + 1) for at in range(stream.produced if stream else 0)
+            )
+            self._streams.end(task_id, None)
+        if options.kind == TASK and not self._cluster.alone:
+            records = self._objects.records
+            values_now = [(each, records[each].value) for each in results if each in records]
+            self._lineage.keep(task, [each for each, v in values_now if v and v.kind == STORED])
+        self._finish(task)
+
+    def _on_setback(self, task: Task, done: Done) -> None:
+        kind, status = task.plan.options.kind, done.status
+        if task.cancelled is not None:
+            self._fail(task, task.cancelled.value())
+        elif status == DECLINED and kind == CALL:
+            self._calls.on_life_over(task, None)
+        elif status == DECLINED:
+            self._attempt(task, first=True)
+        elif status == FAILED or kind == CREATION:
+            self._fail(task, done.values[0], final=status == FAILED)
+        elif status == CRASHED and kind == CALL:
+            self._calls.on_life_over(task, None if task.may_retry() else fault_in(done.values[0]))
+            task.failures += 1
+        elif task.may_retry():
+            task.failures += 1
+            self._retry(task)
+        elif status == CRASHED:
+            fault, tries = fault_in(done.values[0]), task.failures + 1
+            text = f"{fault.message}\nThat was attempt {tries}, and max_retries allows no more."
+            self._fail(task, fault._replace(message=text).value())
+        else:
+            self._fail(task, done.values[0])
+
+    def _retry(self, task: Task) -> None:
+        if delay_s := task.plan.options.retry_delay_s:
+            delay_s = min(
+                delay_s * 2.0 ** min(task.failures - 1, 32), max(MOST_RETRY_DELAY_S, delay_s)
+            )
+            heapq.heappush(self._delayed, (self._post.now + delay_s, task.number, task))
+        else:
+            self._resume(task)
+
+    def _resume(self, task: Task) -> None:
+        if task.plan.options.kind == CALL:
+            self._calls.again(task)
+        else:
+            self._attempt(task, first=True)
+
+    def tick(self) -> None:
+        while self._delayed and self._delayed[0][0] <= self._post.now:
+            if (task := heapq.heappop(self._delayed)[2]).missing == 0:
+                self._resume(task)
+
+    def _fail(self, task: Task, error: Value, final: bool = True) -> None:
+        task_id, options = task.submit.task, task.plan.options
+        fault = fault_in(error) if error.kind == FAULT else None
+        if options.kind == CREATION:
+            self._post.send(self._post.me, Constructed(task_id, task.restart, b"", fault, final))
+        else:
+            for object_id in task.plan.returns(task_id):
+                self._objects.resolve(object_id, error)
+            self._streams.end(task_id, error)
+        if options.kind == CALL:
+            if fault and fault.kind == "ActorDiedError" and fault.actor == options.actor:
+                self._calls.on_update(ActorUpdate(options.actor, DEAD, task.restart, b"", fault))
+            task.missing = -1
+            self._calls.unblock(task)
+        self._finish(task)
+
+    def on_call_failed(self, _: bytes, failed: CallFailed) -> None:
+        if failed.task.missing >= 0:
+            self._fail(failed.task, failed.fault.value())
+
+    def _finish(self, task: Task) -> None:
+        submit = task.submit
+        del self.table[submit.task]
+        task.missing, task.values = -1, ()
+        self.backlog_bytes -= RECORD_BYTES + len(submit.args)
+        if submit.parent and (siblings := self._children.get(submit.parent)) is not None:
+            siblings.pop(submit.task, None)
+            if not siblings:
+                del self._children[submit.parent]
+        self._objects.release(task.holds())
+        if self._wanted:
+            for object_id in self._wanted.pop(submit.task, ()):
+                self.on_missing(object_id)
+
+    def on_yielded(self, node: bytes, yielded: Yielded) -> None:
+        task = self.table.get(yielded.task)
+        if task is None or task.attempt != yielded.attempt:
+            self._objects.discard(yielded.value, node)
+            return
+        stream = self._streams.table.get(yielded.task)
+        repeated = stream is None or yielded.position <= stream.produced
+        self._streams.add(yielded.task, yielded.position, yielded.value, node)
+        if repeated:  # A retry or a rebuild, which no reader holds back; or the reader has gone.
+            read_on = stream is not None or yielded.task in self._wanted
+            self._tell_producer(task, yielded.position if read_on else -1)
+
+    def on_consumed(self, consumed: Consumed) -> None:
+        self._streams.consume(consumed.task, consumed.position)
+        task = self.table.get(consumed.task)
+        if task is not None and task.plan.options.backpressure:
+            self._tell_producer(task, consumed.position)
+
+    def _tell_producer(self, task: Task, position: int) -> None:
+        if task.attempt:
+            self._post.send(self._node_of(task), Consumed(task.submit.task, position, task.attempt))
+
+    def on_freed(self, object_id: bytes) -> None:
+        self._lineage.on_freed(object_id)
+        if self._streams.drop(object_id) and (task := self.table.get(object_id)) is not None:
+            self._tell_producer(task, -1)
+
+    def on_missing(self, object_id: bytes) -> None:
+        record, task_id = self._objects.records.get(object_id), ids.task_of(object_id)
+        if record is None or record.value is not None:
+            return
+        maker = self._lineage.maker(object_id)
+        if task_id not in self.table:
+            if maker is None or not maker.may_retry():
+                self._objects.resolve(object_id, _beyond_rebuilding(object_id, maker))
+                return
+            # One level deeper, so that it never waits behind the tasks that wait for it.
+            submit = maker.submit._replace(depth=maker.submit.depth + 1, parent=b"")
+            maker.failures += 1
+            self.begin(submit, maker.plan, failures=maker.failures)
+        self._wanted.setdefault(task_id, []).append(object_id)
+
+    def _node_of(self, task: Task) -> bytes:
+        if task.plan.options.kind == CALL:
+            return self._calls.node_of(task)
+        lane = self._routing.away.get((task.submit.task, task.attempt))
+        return lane.node if lane else self._post.me
+
+    def on_cancel(self, _: bytes, cancel: Cancel) -> None:
+        home = cancel.task[: ids.NODE_BYTES]
+        if home != self._post.me:
+            self._post.send(home, cancel)
+        elif (task := self.table.get(ids.task_of(cancel.task))) is not None:
+            if task.plan.options.kind != CREATION:
+                fault = Fault("TaskCancelledError", f"The {task.plan.title} was cancelled.")
+                self.cancel(task, fault, cancel.force, cancel.recursive)
+
+    def cancel(self, task: Task, fault: Fault, force: bool, recursive: bool = False) -> None:
+        task.cancelled = task.cancelled or fault
+        if task.attempt:
+            abort = Abort(task.submit.task, task.attempt, force, recursive, fault)
+            self._post.send(self._node_of(task), abort)
+        else:
+            self._fail(task, fault.value())
+
+    def abandon(self, task: Task, fault: Fault) -> None:
+        """Ends a task now, without waiting to hear that its attempt has stopped."""
+        if task.attempt:
+            node, key = self._node_of(task), (task.submit.task, task.attempt)
+            self._post.send(node, Abort(*key, True, False, fault))
+            task.cancelled = fault
+            self.on_done(node, Done(*key, FAILED, (fault.value(),)))
+        else:
+            self._fail(task, fault.value())
+
+    def on_cancel_children(self, _: bytes, cancel: CancelChildren) -> None:
+        for child in list(self._children.get(cancel.parent, ())):
+            self.on_cancel(b"", Cancel(child, cancel.force, True))
+
+    def cancel_job(self, job: bytes, only_drivers: bool) -> None:
+        fault = Fault("TaskCancelledError", "The task was stopped, since its driver has exited.")
+        for task in list(self.table.values()):
+            options = task.plan.options
+            if options.job == job and options.kind == TASK and task.missing >= 0:
+                if not only_drivers or task.submit.task.startswith(job):
+                    self.cancel(task, fault, force=True)
+
+    def on_node_lost(self, node: bytes, cause: str | None) -> None:
+        """It has died of `cause`, or else cannot be reached."""
+        tasks = [self.table[task] for task, _ in self._routing.keys_at(node)]
+        for task in tasks + self._calls.flying_to(node):
+            key, call = (task.submit.task, task.attempt), task.plan.options.kind == CALL
+            status, fault = CRASHED, self._cluster.unreachable(node, f"The {task.plan.title} ran")
+            if cause is not None:
+                text = f"Node {ids.short(node)} died ({cause}) with the {task.plan.title} on it."
+                fault = Fault("NodeDiedError", text)
+            elif not call:
+                self._post.send(node, Abort(*key, True, False, fault))
+            elif task.may_retry():
+                continue
+            else:
+                status, fault = FAILED, self._calls.unreachable(task, node)
+            self.on_done(node, Done(*key, status, (fault.value(),)))
+
+    def explain(self, object_id: bytes) -> Reason | None:
+        task = self.table.get(ids.task_of(object_id))
+        if task is None:
+            return None
+        title, records = task.plan.title, self._objects.records
+        if task.missing:
+            absent = (each for each in task.submit.dependencies if records[each].value is None)
+            return Reason(f"The {title} waits for an argument.", next(absent, b""))
+        for due, _, delayed in self._delayed:
+            if delayed is task:
+                return Reason(
+                    f"The {title} has failed, and is retried in {due - self._post.now:.1f} s."
+                )
+        if task.plan.options.kind == CALL:
+            return self._calls.explain(task)
+        return Reason("", task.submit.task, self._node_of(task))
+
+    def census(self) -> dict[str, int]:
+        counts = {"tasks": len(self.table), "streams": len(self._streams.table)}
+        return counts | {"parents": len(self._children)} | self._lineage.census()
+
+
+def _beyond_rebuilding(object_id: bytes, maker: Task | None) -> Value:
+    if maker is None:
+        cause = (
+            "no copy is left, and no task can make it again (it was put, freed, made by an actor "
+            "or by a task with no retries left, or its lineage was dropped)"
+        )
+        return lost(object_id, cause)
+    cause = f"no copy is left, and the {maker.plan.title} that made it has no retries left"
+    return lost(object_id, cause, "ObjectReconstructionFailedError")

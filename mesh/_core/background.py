@@ -1,0 +1,110 @@
+"""The session's one standing thread: it reads the side channel, and sends releases in quiet times."""
+
+import contextlib
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from mesh._core.connection import Connection, readable
+from mesh._core.holds import Holds
+from mesh._core.packing import Packing
+from mesh._wire.channel import READ_BYTES, Reassembler
+from mesh._wire.session import Output
+
+# After a ref is dropped, the thread lets this long pass: most releases ride with the next message.
+LINGER_S = 0.01
+
+
+class Background:
+    def __init__(
+        self, side: socket.socket, connection: Connection, holds: Holds, packing: Packing
+    ) -> None:
+        self._side, self._connection, self._holds, self._packing = side, connection, holds, packing
+        self.handlers: dict[type, Callable[[Any], None]] = {Output: self._on_output}
+        self.shows_output = True
+        self.on_end: Callable[[], None] = lambda: None
+        self.retry: Callable[[], bool] | None = None  # Called until it returns False.
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        self._echoed = threading.Event()
+        self._stirred = True
+        holds.wake = self.wake
+        self._thread = threading.Thread(target=self._run, name="mesh", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        """Safe in a finalizer."""
+        self._stirred = True
+        if self._holds.asleep:
+            self._holds.asleep = False
+            with contextlib.suppress(OSError):
+                self._bell.send(b"\0")
+
+    def _run(self) -> None:
+        reassembler, holds = Reassembler(), self._holds
+        with contextlib.suppress(OSError, ValueError):  # The session has closed.
+            while True:
+                holds.asleep = True
+                if self._stirred or holds.changes or self.retry:
+                    holds.asleep = False
+                ready = readable([self._side, self._alarm], None if holds.asleep else LINGER_S)
+                if self._side.fileno() in ready:
+                    if not (data := self._side.recv(READ_BYTES)):
+                        break
+                    for message in reassembler.feed(data):
+                        if (handler := self.handlers.get(type(message))) is not None:
+                            handler(message)
+                if self._alarm.fileno() in ready:
+                    self._alarm.recv(64)
+                else:
+                    self._tidy()
+        holds.asleep = False
+        self._echoed.set()
+        self.on_end()
+
+    def _tidy(self) -> None:
+        self._stirred = False
+        with contextlib.suppress(Exception):  # Whoever waits next is told that the session failed.
+            if self._packing.store is not None and self._packing.store.flush():
+                self._stirred = True
+            if self._holds.changes:
+                self._stirred = True  # More are likely, and a bell for each would cost more.
+                self._connection.send()
+        if self.retry is not None and not self.retry():
+            self.retry = None
+
+    def _on_output(self, output: Output) -> None:
+        if not output.lines:
+            self._echoed.set()
+        elif self.shows_output or not output.source:
+            stream = sys.stdout if output.stream == 1 else sys.stderr
+            with contextlib.suppress(Exception):  # The user has closed it.
+                prefix = f"({output.source or 'mesh'})"
+                if stream.isatty():
+                    prefix = f"\x1b[{36 if output.source else 33}m{prefix}\x1b[0m"
+                text = "".join(f"{prefix} {line}\n" for line in output.lines)
+                encoding = getattr(stream, "encoding", None) or "utf-8"
+                stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+                stream.flush()
+
+    def catch_up(self, job: bytes, timeout_s: float) -> None:
+        """Returns once all output that the node has sent so far is shown."""
+        self._echoed.clear()
+        self._connection.send(Output(job, "", 1, ()))
+        self._echoed.wait(timeout_s)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._side.shutdown(socket.SHUT_RDWR)
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(1)
+        self.close_descriptors()
+
+    def close_descriptors(self) -> None:
+        self._holds.asleep = False
+        for stream in (self._side, self._alarm, self._bell):
+            stream.close()

@@ -1,0 +1,182 @@
+"""Runs an actor's calls side by side: on threads, or on an event loop for each concurrency group.
+
+The node sends no more calls of a group than that group may run at once, so each starts on arrival.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import queue
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from time import perf_counter
+from types import CoroutineType
+from typing import Any
+
+from mesh._core.context import Context, Execution
+from mesh._core.descriptions import described
+from mesh._core.executor import Executor
+from mesh._core.futures import Futures
+from mesh._core.invoking import Outcome, is_ahead
+from mesh._core.streams import DynamicObjectRefGenerator
+from mesh._core.submitter import Submitter
+from mesh._wire.tasks import CREATION, DYNAMIC, RETURNED, Run
+
+
+def serve_on_threads(executor: Executor, context: Context) -> None:
+    """A group has its own threads, started as they are needed, so thread-local state stays in it."""
+    groups: dict[str, tuple[queue.SimpleQueue[Execution], list[int]]] = {}
+    finished: deque[str] = deque()
+
+    def work(calls: queue.SimpleQueue[Execution]) -> None:
+        while True:
+            execution = calls.get()
+            context.concurrent.set(execution)
+            executor.execute(execution, finished.append)
+            context.concurrent.set(None)
+            del execution
+
+    while (run := executor.next_run()) is not None:
+        while finished:
+            groups[finished.popleft()][1][0] += 1
+        execution = executor.begin(run)
+        group = execution.routine.options.group
+        calls, idle = groups.setdefault(group, (queue.SimpleQueue(), [0]))
+        calls.put(execution)
+        if idle[0]:
+            idle[0] -= 1
+        else:
+            threading.Thread(target=work, args=(calls,), name="mesh-call", daemon=True).start()
+        del run, execution
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:  # It is installed on Linux only.
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+class Loops:
+    """The default group's loop runs on the calling thread, and reads the session's socket."""
+
+    def __init__(
+        self, executor: Executor, context: Context, futures: Futures, submitter: Submitter
+    ) -> None:
+        self._executor, self._context, self._futures = executor, context, futures
+        self._submitter = submitter
+        self._loop, self._thread = new_loop(), threading.get_ident()
+        self._others: dict[str, asyncio.AbstractEventLoop] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._dispatching = threading.Lock()
+
+    def serve(self, creation: Run) -> None:
+        loop, inbox = self._loop, self._executor.inbox
+        asyncio.set_event_loop(loop)
+        execution = self._executor.begin(creation)
+        if not self._context.is_driver:
+            self._context.creation = execution
+        loop.call_soon(self._start, loop, execution)
+        inbox.on_arrival = self._dispatch
+        loop.call_soon(self._dispatch)
+        self._futures.read_on(loop)
+        loop.run_forever()
+        shut_down = getattr(type(self._executor.instance), "__ray_shutdown__", None)
+        if inspect.iscoroutinefunction(shut_down) and self._executor.exit is None:
+            loop.run_until_complete(shut_down(self._executor.instance))
+
+    def _dispatch(self) -> None:
+        """Runs in whichever thread has read the socket."""
+        executor = self._executor
+        with self._dispatching:
+            while (run := executor.inbox.take()) is not None:
+                execution = executor.begin(run)
+                group = execution.routine.options.group
+                if not group and threading.get_ident() == self._thread:
+                    self._start(self._loop, execution)
+                else:
+                    loop = self._loop_of(group)
+                    loop.call_soon_threadsafe(self._start, loop, execution)
+        if executor.inbox.closed:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _loop_of(self, group: str) -> asyncio.AbstractEventLoop:
+        if group and group not in self._others:
+            loop = self._others[group] = new_loop()
+            threading.Thread(target=loop.run_forever, name=f"mesh-{group}", daemon=True).start()
+        return self._others[group] if group else self._loop
+
+    def _keep_reading(self) -> None:
+        """So that the other groups are served while the default one's loop is blocked."""
+        for group in described(self._context.description).groups:
+            loop = self._loop_of(group)
+            loop.call_soon_threadsafe(self._futures.read_on, loop)
+
+    def _start(self, loop: asyncio.AbstractEventLoop, execution: Execution) -> None:
+        self._tasks.add(loop.create_task(self._execute(loop, execution)))
+
+    async def _execute(self, loop: asyncio.AbstractEventLoop, execution: Execution) -> None:
+        executor, task, began_at = self._executor, asyncio.current_task(loop), perf_counter()
+        assert task is not None
+        keep: list[Any] = []
+        self._context.concurrent.set(execution)
+        execution.interrupt = lambda: loop.call_soon_threadsafe(task.cancel)
+        outcome: Outcome | None
+        try:
+            function, args, kwargs = executor.prepare(execution)
+            result = function(*args, **kwargs)
+            del args, kwargs
+            if type(result) is CoroutineType:
+                result = await result
+            options = execution.routine.options
+            if options.kind == CREATION:
+                executor.instance, outcome = result, (RETURNED, ())
+                self._keep_reading()
+            else:
+                if options.returns < 0:
+                    result = await self._drain(loop, execution, result)
+                outcome = executor.invoking.returned(execution, result, keep)
+            del result
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            outcome = executor.outcome_of(execution, error, keep)
+        self._tasks.discard(task)
+        executor.end(execution, outcome, began_at)
+
+    async def _drain(
+        self, loop: asyncio.AbstractEventLoop, execution: Execution, source: Any
+    ) -> Any:
+        items = source if hasattr(source, "__anext__") else _paced(iter(source))
+        try:
+            if execution.routine.options.returns == DYNAMIC:
+                return DynamicObjectRefGenerator(
+                    [self._submitter.put(item) async for item in items]
+                )
+            resumed, position = asyncio.Event(), 0
+            execution.resume = lambda: loop.call_soon_threadsafe(resumed.set)
+            async for item in items:
+                position += 1
+                self._executor.invoking.emit(execution, position, item)
+                del item
+                while execution.consumed >= 0 and is_ahead(execution, position):
+                    await resumed.wait()
+                    resumed.clear()
+                if execution.fault is not None:
+                    raise asyncio.CancelledError
+                if execution.consumed < 0:
+                    break
+            return None
+        finally:
+            if close := getattr(items, "aclose", None):
+                with contextlib.suppress(RuntimeError):  # It was cancelled while it ran.
+                    await close()
+
+
+async def _paced(items: Iterator[Any]) -> AsyncIterator[Any]:
+    """A plain generator in an async actor, letting other calls run between its items."""
+    for item in items:
+        yield item
+        await asyncio.sleep(0)

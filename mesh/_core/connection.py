@@ -1,0 +1,252 @@
+"""A session's main channel to its node.
+
+No thread is set aside to read it. A thread that waits for something reads the socket itself, and so
+is woken by the kernel directly. If another is reading already it follows: the reader wakes it when
+its condition holds, or hands over the reading on leaving.
+
+Ctrl-C can arrive between any two bytecodes, and must not lose bytes. So what `send` and `recv`
+return is stored by the C call that makes them (`extend(map(...))`), and the next use finishes up.
+"""
+
+import contextlib
+import itertools
+import select
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
+from typing import Any
+
+from mesh._core.holds import Holds
+from mesh._serialization import make_error
+from mesh._wire.channel import LENGTH, READ_BYTES, split_frames
+from mesh._wire.codec import Encoder
+from mesh._wire.session import Refused, Reply, Request
+from mesh._wire.values import Fault
+
+_ONE_READ = (READ_BYTES,)
+_LONGEST_WAIT_S = 86400.0
+_GONE = "The connection to this process's node manager was lost"
+
+
+def error_for(fault: Fault) -> BaseException:
+    actor = fault.actor.hex() or None
+    return make_error(fault.kind, fault.message, actor, actor_init_failed=fault.in_constructor)
+
+
+class Connection:
+    def __init__(self, stream: socket.socket, holds: Holds) -> None:
+        self.socket, self._holds = stream, holds
+        # They run in whichever thread reads, and must not block.
+        self.handlers: dict[type, Callable[[Any], None]] = {
+            Reply: self.on_reply,
+            Refused: lambda refused: self.fail(f"The node ended this session: {refused.reason}."),
+        }
+        self.failure: Fault | None = None
+        self.on_failure: list[Callable[[], None]] = []
+        self.diagnose: Callable[[], str] = lambda: ""
+        self.unasked = 0  # Results that were requested in advance since the last read.
+        self._encoder, self._sending = Encoder(), threading.RLock()
+        self._unsent: bytes | memoryview = b""
+        self._counts: list[int] = []
+        self._chunks: list[bytes] = []
+        self._needed = 0
+        self._undelivered: deque[Any] = deque()
+        self._reader: dict[int, int] = {}  # {0: thread} while one reads.
+        self._followers: dict[Any, Callable[[], object]] = {}
+        self._numbers = itertools.count(1)
+        self._replies: dict[int, Any] = {}
+
+    def send(self, *messages: Any) -> None:
+        """Returns once the kernel has them, with any holds and releases that were due."""
+        with self._sending:
+            if self._unsent:
+                self._write()
+            if self._holds.changes:
+                holds, releases = self._holds.drain()
+                messages = (*holds, *messages, *releases)
+            if 0 < len(messages) < 4:
+                batch = self._encoder.encode(messages)
+                self._unsent = LENGTH.pack(len(batch)) + batch
+            else:
+                batches = self._encoder.split(messages)
+                self._unsent = b"".join(LENGTH.pack(len(batch)) + batch for batch in batches)
+            self._write()
+
+    def _write(self) -> None:
+        counts = self._counts
+        try:
+            while self._unsent:
+                if not counts:
+                    counts.extend(map(self.socket.send, (self._unsent,)))
+                rest = (
+                    b"" if counts[0] == len(self._unsent) else memoryview(self._unsent)[counts[0] :]
+                )
+                self._unsent = rest
+                del counts[0]
+        except OSError as error:
+            if error.errno is None:  # From a signal handler of the user's.
+                raise
+            self._unsent = b""
+            with contextlib.suppress(Exception):  # The node's last words say more.
+                self.wait(lambda: False, monotonic() + 1)
+            self.fail("")
+            self.check()
+
+    def wait(self, done: Callable[[], object], deadline: float | None = None) -> bool:
+        """Whether `done` came true in time. It is asked after each batch, from any thread."""
+        me, reader, timeout_s = threading.get_ident(), self._reader, None
+        try:
+            while not done():
+                if self.failure is not None:
+                    self.check()
+                if deadline is not None:
+                    if timeout_s == 0:
+                        return False
+                    timeout_s = min(max(deadline - monotonic(), 0), _LONGEST_WAIT_S)
+                if reader.setdefault(0, me) != me:
+                    self._follow(done, timeout_s)
+                elif not done():
+                    self._read(timeout_s)
+            return True
+        finally:
+            if reader.get(0) == me:
+                reader.clear()
+            if self._followers and not reader:
+                self._wake(list(self._followers)[:1])
+
+    def poll(self) -> None:
+        """Delivers what has arrived, unless another thread is doing so."""
+        me, reader = threading.get_ident(), self._reader
+        try:
+            if reader.setdefault(0, me) == me and self.failure is None:
+                self._read(0)
+        finally:
+            if reader.get(0) == me:
+                reader.clear()
+                if self._followers:
+                    self._wake(list(self._followers)[:1])
+
+    def _follow(self, done: Callable[[], object], timeout_s: float | None) -> None:
+        gate = threading.Lock()
+        gate.acquire()
+        try:
+            self._followers[gate] = done
+            if self._reader and self.failure is None and not done():
+                block_on(gate, timeout_s)
+        finally:
+            self._followers.pop(gate, None)
+
+    @staticmethod
+    def _wake(gates: Sequence[Any]) -> None:
+        for gate in gates:
+            with contextlib.suppress(RuntimeError):  # It has been woken already.
+                gate.release()
+
+    def _read(self, timeout_s: float | None) -> None:
+        chunks, undelivered = self._chunks, self._undelivered
+        if not undelivered and sum(map(len, chunks)) < max(self._needed, 1):
+            try:
+                if not _receive(self.socket, chunks, timeout_s):
+                    return
+            except (OSError, ValueError) as error:
+                if isinstance(error, OSError) and error.errno is None:
+                    raise
+                chunks.append(b"")
+            if not chunks[-1]:
+                self.fail("")
+                return
+        if chunks and sum(map(len, chunks)) >= self._needed:
+            messages, rest, needed = split_frames(b"".join(chunks))
+            self._chunks, self._needed = [rest] if rest else [], needed
+            undelivered += messages
+        self.unasked, handlers = 0, self.handlers
+        while undelivered:
+            message = undelivered.popleft()
+            try:
+                if (handler := handlers.get(type(message))) is not None:
+                    handler(message)
+            except KeyboardInterrupt:
+                undelivered.appendleft(message)
+                raise
+        if self._followers:
+            self._wake([gate for gate, done in list(self._followers.items()) if done()])
+
+    def fail(self, reason: str, kind: str = "NodeDiedError") -> None:
+        """From now on every wait raises. The first reason stands."""
+        if self.failure is None:
+            self.failure = Fault(kind, reason or f"{_GONE}. {self.diagnose()}".strip())
+            self._wake(list(self._followers))
+            for hook in self.on_failure:
+                hook()
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise error_for(self.failure) from None
+
+    def expect(self) -> int:
+        """A number for a message that will be answered. `collect` must follow."""
+        number = next(self._numbers)
+        self._replies[number] = None
+        return number
+
+    def on_reply(self, reply: Any) -> None:
+        if reply.request in self._replies:
+            self._replies[reply.request] = reply
+
+    def collect(self, number: int, deadline: float | None = None) -> Any:
+        try:
+            if not self.wait(lambda: self._replies.get(number), deadline):
+                raise TimeoutError("no answer came in time")
+            reply = self._replies[number]
+        finally:
+            del self._replies[number]
+        if reply.fault is not None:
+            raise error_for(reply.fault)
+        return reply
+
+    def give_up(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            del self._replies[number]
+
+    def ask(self, to: bytes, verb: str, deadline: float | None = None, /, **arguments: Any) -> Any:
+        number = self.expect()
+        self.send(Request(number, to, verb, arguments))
+        return self.collect(number, deadline).result
+
+    def nudge(self) -> None:
+        """Has every waiting thread's condition looked at again."""
+        with contextlib.suppress(Exception):
+            self.check()
+            self.send(Request(0, b"", "ping", {}))
+
+    def close(self) -> None:
+        self.fail("mesh has been shut down in this process.", "MeshSystemError")
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+
+def _receive(stream: socket.socket, chunks: list[bytes], timeout_s: float | None) -> bool:
+    if timeout_s is not None and not readable([stream], timeout_s):
+        return False
+    chunks.extend(map(stream.recv, _ONE_READ))
+    return True
+
+
+def block_on(gate: Any, timeout_s: float | None) -> bool:
+    return bool(gate.acquire(timeout=-1 if timeout_s is None else timeout_s))
+
+
+def readable(streams: list[socket.socket], timeout_s: float | None) -> list[int]:
+    if not hasattr(select, "poll"):  # Windows, where `select` has no limit on descriptors.
+        return [stream.fileno() for stream in select.select(streams, [], [], timeout_s)[0]]
+    poll = select.poll()
+    for stream in streams:
+        poll.register(stream, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(timeout_s and timeout_s * 1000)]
+
+
+# Where a thread may sleep inside the SDK, and so where a cancel may interrupt it.
+SLEEPING_PLACES = frozenset({_receive.__code__, block_on.__code__, readable.__code__})

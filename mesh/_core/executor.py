@@ -1,0 +1,202 @@
+"""Runs the attempts that reach this process: tasks and plain actors' calls one by one, here."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from mesh._core.background import Background
+from mesh._core.connection import Connection
+from mesh._core.context import Context, Execution
+from mesh._core.inbox import Inbox
+from mesh._core.interrupts import Interrupts
+from mesh._core.invoking import Invoking, Outcome, call
+from mesh._serialization import loads
+from mesh._wire.session import Leaving, Quit
+from mesh._wire.tasks import CREATION, RETURNED, TASK, Abort, Consumed, Run
+from mesh._wire.values import Fault
+
+ABORTS_KEPT = 1024  # That came before their attempts had started, or after they had ended.
+
+
+class ActorExit(SystemExit):
+    """Raised by `exit_actor`."""
+
+
+class Executor:
+    def __init__(
+        self,
+        connection: Connection,
+        background: Background,
+        context: Context,
+        invoking: Invoking,
+        inbox: Inbox,
+        interrupts: Interrupts | None,
+    ) -> None:
+        self._connection, self._background, self._context = connection, background, context
+        self.invoking, self.inbox, self._interrupts = invoking, inbox, interrupts
+        self.instance: Any = None
+        self.exit: SystemExit | None = None  # From user code, on whichever thread.
+        self._running: dict[tuple[bytes, int], Execution] = {}
+        self._aborted: dict[tuple[bytes, int], Fault] = {}
+        connection.handlers[Run] = inbox.add
+        background.handlers |= {
+            Abort: self._on_abort,
+            Consumed: self._on_consumed,
+            Quit: self.close,
+        }
+
+    def next_run(self) -> Run | None:
+        """Waits for an attempt that may start. None once this process should stop."""
+        inbox = self.inbox
+        while (run := inbox.take()) is None and not inbox.closed:
+            self._connection.wait(inbox.needs_attention)
+        return run
+
+    def begin(self, run: Run) -> Execution:
+        execution = Execution(run, self.invoking.routine(run.submit.options))
+        key = (run.submit.task, run.attempt)
+        self._running[key] = execution
+        if self._aborted:
+            execution.fault = self._aborted.pop(key, execution.fault)
+        return execution
+
+    def end(self, execution: Execution, outcome: Outcome | None, began_at: float) -> None:
+        """Without an outcome the process is leaving, and the node says what became of the call."""
+        del self._running[execution.run.submit.task, execution.run.attempt]
+        execution.interrupt = execution.resume = None
+        if outcome is not None and self._connection.failure is None:
+            self.invoking.finish(execution, outcome, perf_counter() - began_at)
+
+    def execute(self, execution: Execution, on_free: Callable[[str], None] | None = None) -> None:
+        """`on_free` hears of the group before the node does, which may send its next call."""
+        keep: list[Any] = []
+        began_at = perf_counter()
+        try:
+            outcome: Outcome | None = self._invoke(execution, keep)
+        except BaseException as error:
+            outcome = self.outcome_of(execution, error, keep)
+        if on_free is not None:
+            on_free(execution.routine.options.group)
+        self.end(execution, outcome, began_at)
+
+    def outcome_of(
+        self, execution: Execution, error: BaseException, keep: list[Any]
+    ) -> Outcome | None:
+        if not isinstance(error, SystemExit) or self._context.is_driver:
+            return self.invoking.raised(execution, error, keep)
+        if isinstance(error, ActorExit):
+            self._connection.send(Leaving(str(error)))
+        else:
+            self.exit = error
+        self.close()
+        return None
+
+    def _invoke(self, execution: Execution, keep: list[Any]) -> Outcome:
+        function, args, kwargs = self.prepare(execution)
+        result = call(function, args, kwargs)
+        options = execution.routine.options
+        if options.kind == CREATION:
+            self.instance = result
+            return RETURNED, ()
+        if options.returns < 0:
+            result = self.invoking.drain(execution, iter(result))
+        return self.invoking.returned(execution, result, keep)
+
+    def prepare(self, execution: Execution) -> tuple[Callable[..., Any], Any, dict[str, Any]]:
+        routine = execution.routine
+        if execution.fault is not None:
+            raise KeyboardInterrupt
+        if not routine.loaded:
+            self.invoking.load(routine)
+        args, kwargs = self.invoking.arguments(execution.run, routine.options.name)
+        if routine.function is not None:
+            return routine.function, args, kwargs
+        if routine.options.kind == CREATION:
+            return self._constructor(args[-1]), args[:-1], kwargs
+        return self._method(routine.options.target), args, kwargs
+
+    def _constructor(self, code: tuple[bytes, bytes, list[Any]]) -> Callable[..., Any]:
+        """A creation's last argument is its class, its description, and the refs in that class."""
+        pickled, self._context.description, _ = code
+        if self._context.is_driver:
+            return lambda: self.instance
+        try:
+            cls: Callable[..., Any] = loads(pickled)
+        except Exception as error:
+            error.add_note("This was while loading the actor's class in a worker.")
+            raise
+        return cls
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        instance = self.instance
+        if name.startswith("__ray_") and not hasattr(type(instance), name):
+            builtins: dict[str, Callable[..., Any]] = {
+                "__ray_ready__": lambda: True,
+                "__ray_call__": lambda function, /, *args, **kwargs: function(
+                    instance, *args, **kwargs
+                ),
+                "__ray_terminate__": _terminate,
+            }
+            return builtins[name]
+        method: Callable[..., Any] = getattr(instance, name)
+        return method
+
+    def execute_alone(self, run: Run) -> None:
+        context = self._context
+        context.sole = execution = self.begin(run)
+        if execution.routine.options.kind == CREATION:
+            context.creation = execution
+        self.execute(execution)
+        context.sole = None
+
+    def _on_abort(self, abort: Abort) -> None:
+        key = (abort.task, abort.attempt)
+        self._aborted[key] = abort.fault
+        if (execution := self._running.get(key)) is None:
+            if len(self._aborted) > ABORTS_KEPT:
+                del self._aborted[next(iter(self._aborted))]
+            return
+        self._aborted.pop(key, None)
+        execution.fault = abort.fault
+        for stop in (execution.interrupt, execution.resume):
+            if stop is not None:
+                stop()
+        # As on Ray, a cancel leaves a plain actor's running call alone: it may ask `is_canceled`.
+        is_task, timed_out = (
+            execution.routine.options.kind == TASK,
+            abort.fault.kind == "TaskTimeoutError",
+        )
+        if self._interrupts is not None and (is_task or timed_out):
+            self._interrupts.aim(execution)
+            if self._interrupts.fire():
+                self._background.retry = self._interrupts.fire
+
+    def _on_consumed(self, consumed: Consumed) -> None:
+        execution = self._running.get((consumed.task, consumed.attempt))
+        if execution is not None and execution.consumed >= 0:
+            execution.consumed = (
+                -1 if consumed.position < 0 else max(consumed.position, execution.consumed)
+            )
+            if (resume := execution.resume) is not None:
+                resume()
+
+    def close(self, _: object = None) -> None:
+        if not self.inbox.closed:
+            self.inbox.closed = True
+            self._connection.nudge()
+            if self.inbox.on_arrival is not None:
+                self.inbox.on_arrival()
+
+    def dispose(self) -> None:
+        """Lets the actor clean up."""
+        instance, self.instance = self.instance, None
+        shut_down = getattr(type(instance), "__ray_shutdown__", None)
+        if shut_down is not None and not inspect.iscoroutinefunction(shut_down):
+            with contextlib.suppress(SystemExit):
+                shut_down(instance)
+
+
+def _terminate() -> None:
+    raise ActorExit("__ray_terminate__ was called")

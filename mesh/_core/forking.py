@@ -1,0 +1,39 @@
+"""What happens to a session when the user forks: the parent keeps it, and the child has none."""
+
+import functools
+import os
+import threading
+from typing import Any
+
+from mesh._core import state
+
+# In a forked child: the address and namespace of its parent's cluster, which it joins on first use.
+inherited: tuple[str, str] | None = None
+_disowned: list[object] = []
+
+
+@functools.cache
+def watch_for_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=functools.partial(_tell_store, "before_fork"),
+            after_in_parent=functools.partial(_tell_store, "after_fork_in_parent"),
+            after_in_child=_in_child,
+        )
+
+
+def _tell_store(event: str) -> None:
+    store: Any = state.session and state.session.run_directory and state.session.packing.store
+    if store:
+        getattr(store, event)()
+
+
+def _in_child() -> None:
+    global inherited
+    _tell_store("after_fork_in_child")
+    state.lock = threading.RLock()
+    if (session := state.session) is not None:
+        state.session = None
+        inherited = (session.context.cluster_address, session.context.environment.namespace)
+        _disowned.append(session)
+        session.disown()

@@ -1,0 +1,46 @@
+"""From ids to Python values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mesh._core.packing import Packing
+from mesh._core.results import Results
+from mesh._serialization import loads
+from mesh._wire.values import INLINE, STORED
+from mesh.exceptions import ObjectLostError
+
+
+class NotInTimeError(Exception):
+    def __init__(self, object_id: bytes) -> None:
+        self.object_id = object_id
+
+
+class Getter:
+    def __init__(self, results: Results, packing: Packing) -> None:
+        self._results, self._packing = results, packing
+
+    def one(self, object_id: bytes, deadline: float | None = None) -> Any:
+        values = self._results.values
+        if object_id not in values and not self._results.wait((object_id,), None, deadline):
+            raise NotInTimeError(object_id)
+        value = values.get(object_id)
+        if value is not None and value.kind == INLINE:
+            return loads(value.data)
+        return self.many((object_id,), deadline)[0]
+
+    def many(
+        self, ids: Sequence[bytes], deadline: float | None = None, again: bool = True
+    ) -> list[Any]:
+        results = self._results
+        values = results.take(ids)
+        while None in values:
+            if not results.wait(ids, None, deadline):
+                raise NotInTimeError(next((i for i in ids if i not in results.values), ids[0]))
+            values = results.take(ids)
+        try:
+            return self._packing.unpack(values)
+        except ObjectLostError:
+            if not again or all(value.kind != STORED for value in values):
+                raise
+        results.forget(ids)  # The copy here was dropped, and the node knows of a newer one.
+        return self.many(ids, deadline, again=False)

@@ -1,0 +1,256 @@
+"""The steps of one attempt that all kinds of worker share: arguments in, results or errors out."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mesh._core.connection import Connection, block_on
+from mesh._core.context import Context, Execution, Routine
+from mesh._core.getter import Getter
+from mesh._core.packing import Packing, error_in, ids_of
+from mesh._core.refs import ObjectRef
+from mesh._core.results import Results
+from mesh._core.streams import DynamicObjectRefGenerator
+from mesh._core.submitter import Submitter
+from mesh._serialization import dumps_exception, loads
+from mesh._wire import ids
+from mesh._wire.codec import unpack
+from mesh._wire.tasks import (
+    CREATION,
+    DYNAMIC,
+    FAILED,
+    RETRIABLE,
+    RETURNED,
+    Done,
+    Options,
+    Run,
+    Yielded,
+)
+from mesh._wire.values import INLINE, RAISED, Fault, Value
+from mesh.exceptions import MeshError
+
+CACHED = 4096  # Routines, and functions. Then each cache starts afresh.
+ERROR_BYTES = 16 << 20  # An exception that pickles larger arrives as its text.
+RETURNED_INLINE_BYTES = 8 << 20  # Of one task's returns together. The rest go through the store.
+Outcome = tuple[int, tuple[Value, ...]]  # A status and values, as in Done.
+
+
+class FailedArgumentError(Exception):
+    """An argument is itself an error, which becomes the task's as it is."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+
+def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The only frame of the SDK below which user code runs, so a cancel looks for it."""
+    return function(*args, **kwargs)
+
+
+class Invoking:
+    def __init__(
+        self,
+        connection: Connection,
+        results: Results,
+        getter: Getter,
+        packing: Packing,
+        submitter: Submitter,
+        context: Context,
+    ) -> None:
+        self._connection, self._results, self._getter = connection, results, getter
+        self._packing, self._submitter, self._context = packing, submitter, context
+        self._routines: dict[bytes, Routine] = {}
+        self._functions: dict[str, Callable[..., Any]] = {}
+
+    def routine(self, packed: bytes) -> Routine:
+        routine = self._routines.get(packed)
+        if routine is None:
+            if len(self._routines) >= CACHED:
+                self._routines.clear()
+            routine = self._routines[packed] = Routine(unpack(Options, packed))
+        return routine
+
+    def load(self, routine: Routine) -> None:
+        """A task's function is fetched once, however many drivers or options name it."""
+        options = routine.options
+        if options.private:
+            routine.retry_exceptions, routine.captures_group = loads(options.private)
+        if options.function and (function := self._functions.get(options.target)) is None:
+            if len(self._functions) >= CACHED:
+                self._functions.clear()
+            code: ObjectRef[Any] = ObjectRef(options.function)
+            try:
+                function = self._functions[options.target] = self._fetch([code])[0]
+            except FailedArgumentError:
+                raise
+            except Exception as error:
+                error.add_note(f"This was while loading {options.name} in a worker.")
+                raise
+        routine.function, routine.loaded = function if options.function else None, True
+
+    def _fetch(self, refs: list[ObjectRef[Any]]) -> list[Any]:
+        return self._unpack(self._await_values(refs))
+
+    def _await_values(self, refs: list[ObjectRef[Any]]) -> list[Value]:
+        wanted = [ref._id for ref in refs]
+        self._results.wait(wanted, None, None, lend=False)
+        values = self._results.take(wanted)
+        if values[0].kind >= RAISED:
+            raise FailedArgumentError(values[0])
+        return values
+
+    def _unpack(self, values: list[Value]) -> list[Any]:
+        for value in values:
+            if value.kind >= RAISED:
+                raise FailedArgumentError(value)
+        return self._packing.unpack(values)
+
+    def arguments(self, run: Run, name: str) -> tuple[Any, dict[str, Any]]:
+        submit = run.submit
+        try:
+            if not submit.dependencies:
+                pair: tuple[Any, dict[str, Any]] = loads(submit.args)
+                return pair
+            pairs = zip(submit.dependencies, run.values, strict=True)
+            absent: list[ObjectRef[Any]] = [ObjectRef(each) for each, got in pairs if got is None]
+            late = iter(self._await_values(absent) if absent else ())
+            loaded = self._unpack([value or next(late) for value in run.values])
+            positional, kwargs = loads(submit.args) if submit.args else loaded.pop()
+        except (FailedArgumentError, MeshError):
+            raise
+        except Exception as error:
+            error.add_note(f"This was while loading an argument of {name} in a worker.")
+            raise
+        args = list(positional)
+        for place, value in zip(submit.places, loaded, strict=True):
+            (args if isinstance(place, int) else kwargs)[place] = value
+        return args, kwargs
+
+    def returned(self, execution: Execution, result: Any, keep: list[Any]) -> Outcome:
+        options, run, pack = execution.routine.options, execution.run, self._packing.pack
+        task, count = run.submit.task, options.returns
+        if count == 1 or count < 0:
+            return RETURNED, (pack(result, task, run.attempt, "the return value", keep),)
+        if count == 0:
+            return RETURNED, ()
+        values: list[Value] = []
+        room = RETURNED_INLINE_BYTES
+        try:
+            for at, item in enumerate(_exactly(result, count, options.name)):
+                what = f"return value {at}"
+                values.append(pack(item, ids.indexed(task, at), run.attempt, what, keep, room > 0))
+                room -= len(values[-1].data) if values[-1].kind == INLINE else 0
+        except BaseException:
+            self._packing.abandon(values)
+            raise
+        return RETURNED, tuple(values)
+
+    def raised(self, execution: Execution, error: BaseException, keep: list[Any]) -> Outcome:
+        routine = execution.routine
+        if execution.fault is not None:
+            return FAILED, (execution.fault.value(),)
+        if routine.options.kind == CREATION:
+            return FAILED, (self._constructor_fault(execution, error).value(),)
+        if isinstance(error, FailedArgumentError):
+            return FAILED, (error.value,)
+        retry = routine.retry_exceptions
+        again = isinstance(error, Exception if retry is True else retry or ())
+        return RETRIABLE if again else FAILED, (self._error_value(execution, error, keep),)
+
+    def _error_value(self, execution: Execution, error: BaseException, keep: list[Any]) -> Value:
+        context, pid = self._context, os.getpid()
+        data, holders = dumps_exception(
+            error,
+            function_name=execution.routine.options.name,
+            where=f"pid {pid} on node {ids.short(context.node)}",
+            pid=pid,
+            ip=context.ip,
+            actor_id=context.actor().hex() or None,
+        )
+        if len(data) > ERROR_BYTES:
+            text = f"{type(error).__name__}, of {len(data):,} bytes: {str(error)[:10_000]}"
+            stand_in = RuntimeError(text).with_traceback(error.__traceback__)
+            return self._error_value(execution, stand_in, keep)
+        keep += holders
+        return Value(RAISED, data, 0, ids_of(holders))
+
+    def _constructor_fault(self, execution: Execution, error: BaseException) -> Fault:
+        if isinstance(error, FailedArgumentError):
+            cause, value = "an argument of its constructor is an error", error.value
+        else:
+            cause, value = "its constructor raised", self._error_value(execution, error, [])
+        name, node = execution.routine.options.name, ids.short(self._context.node)
+        text = f"Actor {name} died on node {node}, since {cause}:\n{error_in(value)}"
+        return Fault("ActorDiedError", text, execution.run.submit.task, in_constructor=True)
+
+    def finish(self, execution: Execution, outcome: Outcome, elapsed_s: float) -> None:
+        run = execution.run
+        self._connection.send(Done(run.submit.task, run.attempt, outcome[0], outcome[1], elapsed_s))
+
+    def emit(self, execution: Execution, position: int, item: Any) -> None:
+        run, keep = execution.run, list[Any]()
+        object_id, what = ids.indexed(run.submit.task, position), f"item {position} of the stream"
+        value = self._packing.pack(item, object_id, run.attempt, what, keep)
+        self._connection.send(Yielded(run.submit.task, run.attempt, position, value))
+
+    def drain(self, execution: Execution, generator: Iterator[Any]) -> Any:
+        """Runs a generator to its end, and gives what its task returns."""
+        if execution.routine.options.returns == DYNAMIC:
+            return self._collect(execution, generator)
+        gate, position = threading.Semaphore(0), 0
+        execution.resume = gate.release
+        try:
+            while execution.consumed >= 0 and execution.fault is None:
+                if is_ahead(execution, position):
+                    block_on(gate, None)
+                elif (item := call(next, (generator, _EXHAUSTED), {})) is _EXHAUSTED:
+                    return None
+                else:
+                    position += 1
+                    self.emit(execution, position, item)
+                    del item
+        finally:
+            if close := getattr(generator, "close", None):
+                close()
+        if execution.fault is not None:
+            raise KeyboardInterrupt
+        return None
+
+    def _collect(self, execution: Execution, generator: Iterator[Any]) -> DynamicObjectRefGenerator:
+        refs: list[ObjectRef[Any]] = []
+        try:
+            while (item := call(next, (generator, _EXHAUSTED), {})) is not _EXHAUSTED:
+                refs.append(self._submitter.put(item, f"item {len(refs) + 1} of the generator"))
+        except Exception as error:
+            keep: list[Any] = []
+            status, (value,) = self.raised(execution, error, keep)
+            if not refs or status == RETRIABLE:
+                raise
+            refs.append(self._submitter.announce(self._submitter.new_id(), value))
+        return DynamicObjectRefGenerator(refs)
+
+
+_EXHAUSTED = object()
+
+
+def is_ahead(execution: Execution, position: int) -> bool:
+    """Whether a stream must wait for its reader."""
+    limit = execution.routine.options.backpressure
+    return 0 < limit <= position - execution.consumed
+
+
+def _exactly(result: Any, count: int, name: str) -> Iterator[Any]:
+    """A generator's items are stored one by one, and never all held at once."""
+    made = 0
+    try:
+        items = iter(result)
+    except TypeError:
+        kind = type(result).__name__
+        raise ValueError(f"{name} has num_returns={count}, but returned one {kind}.") from None
+    while (item := call(next, (items, _EXHAUSTED), {})) is not _EXHAUSTED:
+        if (made := made + 1) > count:
+            raise ValueError(f"{name} has num_returns={count}, but returned more values.")
+        yield item
+    if made < count:
+        raise ValueError(f"{name} has num_returns={count}, but returned {made} values.")

@@ -1,0 +1,145 @@
+"""Which options tasks, actors and methods take, and what each accepts."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from mesh._wire.limits import UNITS
+
+MOST_RETURNS = 100_000
+
+
+class _Rule(NamedTuple):
+    types: tuple[type, ...]
+    expected: str
+    accepts: Callable[[Any], object] = lambda _: True
+
+
+def _is_amount(value: Any) -> bool:
+    number = isinstance(value, int | float) and not isinstance(value, bool)
+    return number and (value == 0 or 1 / UNITS <= value < 2**62 / UNITS)
+
+
+def _are_exceptions(value: Any) -> bool:
+    return isinstance(value, bool) or all(
+        isinstance(each, type) and issubclass(each, BaseException) for each in value
+    )
+
+
+def _is_text_map(value: dict[Any, Any]) -> bool:
+    return all(isinstance(each, str) for pair in value.items() for each in pair)
+
+
+_NUMBER = (int, float)
+_AMOUNT = _Rule(_NUMBER, "0, or a number from 0.0001 up", _is_amount)
+_SECONDS = _Rule(_NUMBER, "a number of seconds, 0 or more", lambda n: 0 <= n < math.inf)
+_LIMIT = _Rule((int,), "a whole number, or -1 for no limit", lambda n: -1 <= n < 2**63)
+_COUNT = _Rule((int,), "a whole number, 0 or more", lambda n: 0 <= n < 2**63)
+_FLAG, _TEXT = _Rule((bool,), "True or False"), _Rule((str,), "a string")
+_ANY = _Rule((object,), "")
+
+_PLACEMENT = {
+    "num_cpus": _AMOUNT,
+    "num_gpus": _Rule(
+        _NUMBER, "a fraction of one GPU, or a whole number", lambda n: _is_amount(n) and (n < 1 or n % 1 == 0)
+    ),
+    "memory": _AMOUNT,
+    "resources": _Rule(
+        (dict,),
+        "a dict of names and amounts, without CPU and GPU (use num_cpus and num_gpus)",
+        lambda amounts: all(
+            isinstance(name, str) and name not in ("CPU", "GPU") and "@" not in name and _is_amount(n)
+            for name, n in amounts.items()
+        ),
+    ),
+    "accelerator_type": _TEXT,
+    "label_selector": _Rule((dict,), "a dict of strings", _is_text_map),
+    "scheduling_strategy": _Rule(
+        (object,),
+        '"DEFAULT", "SPREAD" or a strategy from mesh.util.scheduling_strategies',
+        lambda value: value in ("DEFAULT", "SPREAD") or hasattr(value, "_constrain"),
+    ),
+    "placement_group": _Rule((object,), "a placement group", lambda g: g == "default" or hasattr(g, "bundle_specs")),
+    "placement_group_bundle_index": _LIMIT,
+    "placement_group_capture_child_tasks": _FLAG,
+    "runtime_env": _Rule((dict,), "a dict or a RuntimeEnv"),
+    "priority": _Rule((int,), "a whole number", lambda n: abs(n) < 2**63),
+}  # fmt: skip
+_COMMON = {"name": _TEXT, "enable_task_events": _FLAG, "_labels": _ANY, "_metadata": _ANY}
+_RUNNING = {
+    "num_returns": _Rule(
+        (int, str),
+        f'a whole number up to {MOST_RETURNS:,}, "streaming" or "dynamic"',
+        lambda n: n in ("streaming", "dynamic") if isinstance(n, str) else 0 <= n <= MOST_RETURNS,
+    ),
+    "retry_exceptions": _Rule((bool, list, tuple), "a bool or a list of exception classes", _are_exceptions),
+    "retry_delay_s": _SECONDS,
+    "timeout_s": _Rule(_NUMBER, "a number of seconds above 0", lambda n: 0 < n < math.inf),
+    "_generator_backpressure_num_objects": _Rule((int,), "above 0, or -1", lambda n: n == -1 or n > 0),
+}  # fmt: skip
+
+TASK = _COMMON | _PLACEMENT | _RUNNING | {"max_retries": _LIMIT, "max_calls": _COUNT}
+METHOD = _COMMON | _RUNNING | {"max_task_retries": _LIMIT, "concurrency_group": _TEXT}
+ACTOR = _COMMON | _PLACEMENT | {
+    "name": _Rule((str,), "a string that is not empty", bool),
+    "namespace": _Rule((str,), "a string that is not empty", bool),
+    "lifetime": _Rule((str,), '"detached" or "non_detached"', ("detached", "non_detached").__contains__),
+    "get_if_exists": _FLAG,
+    "max_restarts": _LIMIT,
+    "max_task_retries": _LIMIT,
+    "max_pending_calls": _LIMIT,
+    "max_concurrency": _Rule((int,), "a whole number, 1 or more", lambda n: 1 <= n < 2**63),
+    "concurrency_groups": _Rule(
+        (dict,),
+        "a dict of names and limits of 1 or more",
+        lambda groups: all(isinstance(k, str) and isinstance(n, int) and n > 0 for k, n in groups.items()),
+    ),
+    "allow_out_of_order_execution": _FLAG,
+}  # fmt: skip
+
+_LACKING = (
+    "fallback_strategy",
+    "object_store_memory",
+    "tensor_transport",
+    "enable_tensor_transport",
+)
+_KINDS = (("tasks", TASK), ("actors", ACTOR), ("actor methods", METHOD))
+
+
+def checked(options: Mapping[str, Any], rules: Mapping[str, _Rule]) -> dict[str, Any]:
+    """The options as given, with numpy's numbers made plain. None stands for the default."""
+    result = {}
+    for name, value in options.items():
+        if (rule := rules.get(name)) is None:
+            if name in _LACKING and not value:
+                continue
+            raise ValueError(_unknown(name, rules))
+        if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+            value = value.item()
+        if value is not None:
+            ill_typed = not isinstance(value, rule.types) or (
+                isinstance(value, bool) and rule.types in (_NUMBER, (int,), (int, str))
+            )
+            if ill_typed or not rule.accepts(value):
+                kind = TypeError if ill_typed else ValueError
+                raise kind(f"The option {name!r} must be {rule.expected}, not {value!r}.")
+            if name == "runtime_env":
+                from mesh._environments import check
+
+                check(value)
+        result[name] = value
+    return result
+
+
+def _unknown(name: str, rules: Mapping[str, _Rule]) -> str:
+    import difflib
+
+    if name in _LACKING:
+        return f"mesh does not have Ray's option {name!r}."
+    kind = next(words for words, table in _KINDS if table is rules)
+    text = f"Invalid option keyword {name!r} for {kind}."
+    if others := [words for words, table in _KINDS if name in table]:
+        text += f" It is for {' and '.join(others)}."
+    if close := difflib.get_close_matches(name, rules, 1):
+        return f"{text} Did you mean {close[0]!r}?"
+    return f"{text} The options are {', '.join(sorted(each for each in rules if each[0] != '_'))}."

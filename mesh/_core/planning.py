@@ -1,0 +1,107 @@
+"""From the options that a user gave to the `Options` that nodes and workers act on."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from mesh._core.connection import Connection
+from mesh._core.context import Context
+from mesh._serialization import dumps
+from mesh._wire import ids
+from mesh._wire.codec import pack
+from mesh._wire.demand import Demand, in_group, to_shape
+from mesh._wire.tasks import DYNAMIC, STREAMING
+
+ACCELERATOR_AMOUNT = 0.001  # Of the resource that marks a node's type of GPU.
+
+
+def given(options: Mapping[str, Any], name: str, default: Any) -> Any:
+    value = options.get(name)
+    return default if value is None else value
+
+
+def captured_group(context: Context) -> bytes:
+    routine = context.placement()
+    return routine.options.demand.group if routine and routine.captures_group else b""
+
+
+def demand_of(
+    options: Mapping[str, Any], default_cpus: float, context: Context
+) -> tuple[Demand, bool]:
+    """The demand, and whether children inherit its placement group."""
+    amounts = {
+        "CPU": given(options, "num_cpus", default_cpus),
+        "GPU": options.get("num_gpus") or 0,
+        "memory": int(options.get("memory") or 0),
+        **(options.get("resources") or {}),
+    }
+    selector = tuple(sorted((options.get("label_selector") or {}).items()))
+    strategy, group = options.get("scheduling_strategy"), options.get("placement_group", "default")
+    if group != "default":
+        from mesh.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        if strategy is not None and group is not None:
+            raise ValueError("Give either placement_group or scheduling_strategy, not both.")
+        index = given(options, "placement_group_bundle_index", -1)
+        capture = options.get("placement_group_capture_child_tasks")
+        strategy = strategy or PlacementGroupSchedulingStrategy(group, index, capture)
+    demand = Demand(to_shape(amounts), selector, spread=strategy == "SPREAD")
+    captures = False
+    if strategy is None and (inherited := captured_group(context)):
+        demand, captures = (
+            demand._replace(shape=in_group(demand.shape, inherited, -1), group=inherited),
+            True,
+        )
+    elif not isinstance(strategy, str | None):
+        demand = strategy._constrain(demand)
+        inherits = demand.group == captured_group(context)
+        captures = given(vars(strategy), "placement_group_capture_child_tasks", inherits)
+    if (accelerator := options.get("accelerator_type")) and not demand.group:
+        marker = to_shape({f"accelerator_type:{accelerator}": ACCELERATOR_AMOUNT})
+        demand = demand._replace(shape=tuple(sorted(demand.shape + marker)))
+    return demand, bool(captures and demand.group)
+
+
+def environment_of(options: Mapping[str, Any], context: Context, connection: Connection) -> bytes:
+    if not (runtime_env := options.get("runtime_env")):
+        return context.packed_environment
+    resolved = resolve_runtime_env(
+        runtime_env, context.environment.runtime_env, context.job, connection
+    )
+    return pack(context.environment._replace(runtime_env=resolved))
+
+
+def resolve_runtime_env(runtime_env: Any, parent: str, job: bytes, connection: Connection) -> str:
+    from mesh._environments import resolve
+
+    return resolve(runtime_env, parent, partial(_ask_for_job, connection, job))
+
+
+def _ask_for_job(connection: Connection, job: bytes, verb: str, **arguments: Any) -> Any:
+    if verb in ("kv_put", "kv_claim"):
+        arguments["job"] = job
+    return connection.ask(ids.GCS, verb, **arguments)
+
+
+def running_fields(options: Mapping[str, Any], is_generator: bool, name: str) -> dict[str, Any]:
+    """The fields of `Options` that tasks and calls have in common."""
+    returns = given(options, "num_returns", "streaming" if is_generator else 1)
+    if returns == "streaming" and not is_generator:
+        raise ValueError(f'num_returns="streaming" needs a generator, and {name} is not one.')
+    return {
+        "name": options.get("name") or name,
+        "returns": {"streaming": STREAMING, "dynamic": DYNAMIC}.get(returns, returns),
+        "retry_delay_s": float(options.get("retry_delay_s") or 0),
+        "timeout_s": float(options.get("timeout_s") or 0),
+        "backpressure": max(options.get("_generator_backpressure_num_objects") or 0, 0),
+    }
+
+
+def private_of(retry_exceptions: Any, captures_group: bool) -> bytes:
+    if not retry_exceptions and not captures_group:
+        return b""
+    kinds = (
+        retry_exceptions if isinstance(retry_exceptions, bool) else tuple(retry_exceptions or ())
+    )
+    data, _ = dumps((kinds, captures_group), "retry_exceptions")
+    return data if isinstance(data, bytes) else data.to_bytes()

@@ -1,0 +1,117 @@
+"""The user's handle to an object."""
+
+from collections.abc import Generator
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from mesh._core import state
+from mesh._core.holds import Holds
+from mesh._core.identifiers import JobID, TaskID
+from mesh._serialization import note
+from mesh._wire import ids
+from mesh._wire.session import Keep
+
+if TYPE_CHECKING:
+    import asyncio
+    import concurrent.futures
+
+T_co = TypeVar("T_co", covariant=True)
+_NOBODY = Holds()  # For refs that name no object.
+
+
+class ObjectRef(Generic[T_co]):
+    """A value that exists, or will, somewhere in the cluster. It lives while any ref to it does."""
+
+    __slots__ = ("__weakref__", "_holds", "_id")
+    __module__ = "mesh"
+    _holds: Holds
+    _id: bytes
+
+    def __init__(self, id: bytes) -> None:
+        self._id, self._holds = id, _NOBODY
+        if not isinstance(id, bytes) or len(id) != ids.ID_BYTES:
+            raise ValueError(f"An ObjectRef's id has {ids.ID_BYTES} bytes; got {id!r}.")
+        if state.session is not None and id != _NIL:
+            self._holds = state.session.holds
+            self._holds.changes.append((id,))
+
+    def __del__(self) -> None:
+        holds = self._holds
+        holds.changes.append(self._id)
+        if holds.asleep:
+            holds.wake()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickled by the user, it may come back at any time: the job keeps it.
+        if not note(self) and state.session is not None:
+            state.session.connection.send(Keep((self._id,)))
+        return _rebuild, (self._id,)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return state.require().futures.awaited(self)
+
+    def future(self) -> "concurrent.futures.Future[T_co]":
+        """A future of the value. Its callbacks share one thread, so they should not block."""
+        return state.require().futures.concurrent(self)
+
+    def as_future(self) -> "asyncio.Future[T_co]":
+        import asyncio
+
+        return asyncio.ensure_future(self)
+
+    def binary(self) -> bytes:
+        return self._id
+
+    def hex(self) -> str:
+        return self._id.hex()
+
+    def is_nil(self) -> bool:
+        return self._id == _NIL
+
+    def task_id(self) -> TaskID:
+        return TaskID(ids.task_of(self._id))
+
+    def job_id(self) -> JobID:
+        return JobID(state.require().context.job)
+
+    @classmethod
+    def nil(cls) -> "ObjectRef[Any]":
+        return cls(_NIL)
+
+    @classmethod
+    def size(cls) -> int:
+        return ids.ID_BYTES
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ObjectRef) and self._id == other._id
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    def __repr__(self) -> str:
+        return f"ObjectRef({self._id.hex()})"
+
+
+_NIL = b"\xff" * ids.ID_BYTES
+_NOBODY.changes = type(_NOBODY.changes)(maxlen=0)
+_new = object.__new__
+id_of = attrgetter("_id")
+
+
+def _rebuild(object_id: bytes) -> ObjectRef[Any]:
+    state.require()
+    return ObjectRef(object_id)
+
+
+def first_ref(object_id: bytes, holds: Holds) -> ObjectRef[Any]:
+    """For an object that this process is making, which the node holds for it unasked."""
+    ref: ObjectRef[Any] = _new(ObjectRef)
+    ref._id, ref._holds = object_id, holds
+    holds.counts[object_id] = 1
+    return ref

@@ -1,0 +1,194 @@
+"""The values that have reached this process, and waiting for those that have not."""
+
+import itertools
+import operator
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
+
+from mesh._core.connection import Connection
+from mesh._core.context import Context
+from mesh._core.holds import Holds, in_parts
+from mesh._wire.session import Blocked, Ready, Watch
+from mesh._wire.values import ELSEWHERE, FAULT, RAISED, Value, fault_in
+
+# An actor that has waited this long in `get` tells its node for what, so that deadlocks are found.
+ACTOR_PATIENCE_S = 1.0
+OBJECTS_NAMED = 8
+# Faults of a fetch, which the next `get` may not meet.
+_PASSING = ("PeerUnreachableError", "ObjectStoreFullError", "OutOfDiskError")
+
+
+class _Listener:
+    """Counts down as objects arrive. At 0 or less, its thread has what it came for."""
+
+    __slots__ = ("fetch", "left", "pending", "stop_at_error")
+
+    def __init__(self, pending: set[bytes], left: int, fetch: bool, stop_at_error: bool) -> None:
+        self.pending, self.left, self.fetch, self.stop_at_error = (
+            pending,
+            left,
+            fetch,
+            stop_at_error,
+        )
+
+    def is_done(self) -> bool:
+        return self.left <= 0
+
+
+class Results:
+    """At most one Watch is outstanding for an object. `asked` says if it should end in a fetch."""
+
+    def __init__(self, connection: Connection, holds: Holds, context: Context) -> None:
+        self._connection, self._lock, self._context = connection, holds.lock, context
+        self.values: dict[bytes, Value] = {}  # Readable here.
+        self.elsewhere: dict[bytes, None] = {}  # Made, but stored on another node.
+        self.asked: dict[bytes, bool] = {}
+        self._listeners: list[_Listener] = []
+        self._callbacks: dict[bytes, list[Callable[[], None]]] = {}
+        self._main_thread = threading.main_thread().ident
+        holds.caches += [self.values, self.elsewhere, self.asked, self._callbacks]
+        connection.handlers[Ready] = self._on_ready
+        connection.on_failure.append(self._on_failure)
+
+    def _on_ready(self, ready: Ready) -> None:
+        object_id, value = ready
+        with self._lock:
+            if (fetch := self.asked.get(object_id)) is None:
+                return
+            here = value.kind != ELSEWHERE
+            if here:
+                self.values[object_id] = value
+            else:
+                self.elsewhere[object_id] = None
+            for listener in self._listeners:
+                if object_id in listener.pending and (here or not listener.fetch):
+                    failed = listener.stop_at_error and value.kind >= RAISED
+                    listener.left = 0 if failed else listener.left - 1
+                    listener.pending.remove(object_id)
+            if here or not fetch:
+                del self.asked[object_id]
+            callbacks = self._callbacks.pop(object_id, ()) if here else ()
+        for callback in callbacks:
+            callback()
+        if fetch and not here:
+            self._connection.send(Watch((object_id,), True))
+
+    def _on_failure(self) -> None:
+        while self._callbacks:
+            for callback in self._callbacks.popitem()[1]:
+                callback()
+
+    def watch_early(self, object_id: bytes) -> Watch:
+        """For an object that nobody else can be waiting for. The caller sends the message."""
+        self.asked[object_id] = False
+        return Watch((object_id,), False)
+
+    def when_readable(self, object_id: bytes, callback: Callable[[], None]) -> None:
+        """Calls back, from any thread, once the value is here or the session has failed."""
+        with self._lock:
+            waiting = object_id not in self.values and self._connection.failure is None
+            if waiting:
+                self._callbacks.setdefault(object_id, []).append(callback)
+                unasked, self.asked[object_id] = object_id not in self.asked, True
+        if not waiting:
+            callback()
+        elif unasked:
+            self._connection.send(Watch((object_id,), True))
+
+    def wait(
+        self,
+        ids: Sequence[bytes],
+        count: int | None,
+        deadline: float | None,
+        fetch: bool = True,
+        lend: bool = True,
+    ) -> bool:
+        """Waits for `count` of the objects; with None, for all or the first error."""
+        asked, values = self.asked, self.values
+        with self._lock:
+            pending = set(ids).difference(values)
+            if not fetch:
+                pending = pending.difference(self.elsewhere)
+            left = len(pending) if count is None else count - (len(ids) - len(pending))
+            if count is None and len(pending) < len(ids) and self._has_error(ids):
+                return True
+            unasked = pending.difference(asked)
+            watches = self._watches(ids, unasked, fetch) if unasked else []
+            if fetch or unasked:
+                asked.update(dict.fromkeys(pending if fetch else unasked, fetch))
+            listener = _Listener(pending, left, fetch, count is None)
+            self._listeners.append(listener)
+        try:
+            return self._sit_out(listener, watches, deadline, lend)
+        except BaseException:
+            if watches and self._connection.failure is None:  # They may not have gone.
+                self._connection.send(*watches)
+            raise
+        finally:
+            with self._lock:
+                self._listeners.remove(listener)
+
+    def first_ready(self, ids: Sequence[bytes], count: int, fetch: bool) -> list[int]:
+        """The positions of the first `count` objects that are known to be ready."""
+        flags: Iterable[bool] = map(self.values.__contains__, ids)
+        if not fetch and self.elsewhere:
+            flags = map(operator.or_, flags, map(self.elsewhere.__contains__, ids))
+        return list(itertools.islice(itertools.compress(itertools.count(), flags), count))
+
+    def _has_error(self, ids: Iterable[bytes]) -> bool:
+        return any(value.kind >= RAISED for value in map(self.values.get, ids) if value)
+
+    @staticmethod
+    def _watches(ids: Sequence[bytes], unasked: set[bytes], fetch: bool) -> list[Watch]:
+        in_order = tuple(dict.fromkeys(filter(unasked.__contains__, ids)))
+        return [Watch(some, fetch) for some in in_parts(in_order)]
+
+    def _sit_out(
+        self, listener: _Listener, watches: list[Watch], deadline: float | None, lend: bool
+    ) -> bool:
+        connection, context = self._connection, self._context
+        if watches:
+            connection.send(*watches)
+        if listener.left <= 0:
+            return True
+        if context.sole is None or not lend or threading.get_ident() != self._main_thread:
+            done = connection.wait(listener.is_done, deadline)
+        else:
+            done = self._block(listener, deadline)
+        if not done and deadline is not None:  # What was ready in time may be on its way.
+            connection.ask(b"", "ping")
+        return listener.is_done()
+
+    def _block(self, listener: _Listener, deadline: float | None) -> bool:
+        """A task lends out its CPU while it waits."""
+        connection, now = self._connection, monotonic()
+        if deadline is not None and deadline <= now:
+            return False
+        if self._context.creation is not None:
+            patience = now + ACTOR_PATIENCE_S if deadline is None else deadline
+            if connection.wait(listener.is_done, patience) or deadline is not None:
+                return listener.is_done()
+        with self._lock:
+            needs_all = deadline is None and listener.left == len(listener.pending)
+            awaited = tuple(itertools.islice(listener.pending, OBJECTS_NAMED if needs_all else 0))
+        try:
+            connection.send(Blocked(True, awaited))
+            return connection.wait(listener.is_done, deadline)
+        finally:
+            if connection.failure is None:
+                connection.send(Blocked(False))
+
+    def take(self, ids: Sequence[bytes]) -> list[Value]:
+        """After `wait`: all the values, or else just the first error."""
+        values = list(map(self.values.get, ids))
+        for object_id, value in zip(ids, values, strict=True):
+            if value is not None and value.kind >= RAISED:
+                if value.kind == FAULT and fault_in(value).kind in _PASSING:
+                    self.forget((object_id,))
+                return [value]
+        return values  # type: ignore[return-value]
+
+    def forget(self, ids: Iterable[bytes]) -> None:
+        for object_id in ids:
+            self.values.pop(object_id, None)

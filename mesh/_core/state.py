@@ -1,0 +1,19 @@
+"""The one thing that is global: this process's session, if it has one."""
+
+import threading
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mesh._core.session import Session
+
+session: "Session | None" = None
+lock = threading.RLock()  # Held while a session starts or ends.
+
+
+def require() -> "Session":
+    """The session, started on first use."""
+    if session is None:
+        from mesh._core.startup import start_on_first_use
+
+        return start_on_first_use()
+    return session

@@ -1,0 +1,96 @@
+"""A worker's life, and that of a driver that serves calls as an actor does."""
+
+import os
+from collections.abc import Callable
+
+from mesh._core import state
+from mesh._core.executor import Executor
+from mesh._core.forking import watch_for_forks
+from mesh._core.inbox import Inbox, open_ticket_pipe
+from mesh._core.interrupts import Interrupts
+from mesh._core.invoking import Invoking
+from mesh._core.session import PYTHON, Attachment, Session
+from mesh._wire import codec
+from mesh._wire.pool import Environment
+from mesh._wire.session import WORKER, Attach, Attached, Pressure, Ready
+from mesh._wire.tasks import ASYNC, CREATION, THREADED, Options, Run
+
+
+def warm_up() -> None:
+    """Does in a template what each of its workers would otherwise do at its start."""
+    import ctypes  # noqa: F401
+
+    import mesh._core.api
+    import mesh._core.concurrency
+    import mesh._core.store_client
+    import mesh._core.store_memory  # noqa: F401
+    from mesh._serialization import dumps, loads
+
+    codec.prepare(Attached, Pressure, Ready, Run, Options, Environment)
+    data, _ = dumps(lambda: None)
+    loads(data if isinstance(data, bytes) else data.to_bytes())
+
+
+def serve(
+    run_directory: str,
+    worker: bytes,
+    job: bytes,
+    environment: bytes,
+    devices: tuple[str, ...],
+    set_up: Callable[[], None] | None = None,
+) -> int:
+    """Returns the exit code. `set_up` runs once the session exists, and before any task."""
+    pipe = open_ticket_pipe()
+    inbox, attachment = Inbox(pipe), Attachment.local(run_directory, [pipe])
+    attachment.connection.handlers[Run] = inbox.add
+    try:
+        attachment.attach(Attach(WORKER, PYTHON, os.getpid(), worker))
+    except ConnectionError as error:
+        print(error)
+        return 1
+    state.session = session = Session(
+        attachment, job, codec.unpack(Environment, environment), devices
+    )
+    executor = executor_for(session, inbox, Interrupts(session.context))
+    session.background.on_end = lambda: os._exit(1)  # Its node is gone.
+    session.background.start()
+    watch_for_forks()
+    if set_up is not None:
+        set_up()
+    serve_runs(session, executor)
+    if executor.exit is not None:
+        raise executor.exit
+    executor.dispose()
+    return 0
+
+
+def executor_for(session: Session, inbox: Inbox, interrupts: Interrupts | None) -> Executor:
+    connection, context = session.connection, session.context
+    invoking = Invoking(
+        connection, session.results, session.getter, session.packing, session.submitter, context
+    )
+    return Executor(connection, session.background, context, invoking, inbox, interrupts)
+
+
+def serve_runs(session: Session, executor: Executor) -> None:
+    """A worker's first attempt says whether it is an actor, and of which kind."""
+    if (run := executor.next_run()) is None:
+        return
+    options = executor.invoking.routine(run.submit.options).options
+    style = options.target if options.kind == CREATION else ""
+    if style == ASYNC:
+        from mesh._core.concurrency import Loops
+
+        Loops(executor, session.context, session.futures, session.submitter).serve(run)
+    elif style == THREADED:
+        from mesh._core.concurrency import serve_on_threads
+
+        if session.context.is_driver:
+            executor.execute(executor.begin(run))
+        else:
+            executor.execute_alone(run)
+        serve_on_threads(executor, session.context)
+    else:
+        while run is not None:
+            executor.execute_alone(run)
+            run = executor.next_run()

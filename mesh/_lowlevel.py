@@ -1,0 +1,146 @@
+"""What mesh's own libraries need beyond the public API. It is not for users."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from mesh._core import state
+from mesh._core.creating import create_actor
+from mesh._core.descriptions import describe, methods_of
+from mesh._core.handles import ActorHandle
+from mesh._core.refs import ObjectRef
+from mesh._serialization import deregister_serializer, inspect_serializability, register_serializer
+from mesh._wire import addresses, ids
+from mesh._wire.limits import KV_VALUE_BYTES
+from mesh._wire.tasks import ASYNC, THREADED, Run
+from mesh.exceptions import MeshError
+
+__all__ = [
+    "actor_state",
+    "ask",
+    "deregister_serializer",
+    "inspect_serializability",
+    "kv_delete",
+    "kv_exists",
+    "kv_get",
+    "kv_keys",
+    "kv_put",
+    "named_actors",
+    "node_ip",
+    "on_ready",
+    "on_shutdown",
+    "register_serializer",
+    "serve_as_actor",
+]
+
+
+def ask(verb: str, /, node_id: str = "", daemon: str = "node", **arguments: Any) -> Any:
+    """Puts a question to "gcs", or to the "node", "store" or "pool" of a node: by default this one."""
+    session = state.require()
+    node = bytes.fromhex(node_id) or session.context.node
+    to = {"gcs": ids.GCS, "node": node, "store": ids.store_of(node), "pool": ids.pool_of(node)}
+    return session.connection.ask(to[daemon], verb, **arguments)
+
+
+def _bytes(text: str | bytes) -> bytes:
+    return text.encode() if isinstance(text, str) else bytes(text)
+
+
+def _kv(verb: str, namespace: str, **arguments: Any) -> Any:
+    return ask(f"kv_{verb}", daemon="gcs", namespace=namespace, **arguments)
+
+
+def kv_put(
+    key: str | bytes, value: str | bytes, *, namespace: str = "", overwrite: bool = True
+) -> bool:
+    """Whether the key existed."""
+    if len(value) > KV_VALUE_BYTES:
+        raise ValueError(
+            f"A value of {len(value):,} bytes is over the limit of {KV_VALUE_BYTES:,}."
+        )
+    return bool(_kv("put", namespace, key=_bytes(key), value=_bytes(value), overwrite=overwrite))
+
+
+def kv_get(key: str | bytes, *, namespace: str = "") -> bytes | None:
+    value: bytes | None = _kv("get", namespace, key=_bytes(key))
+    return value
+
+
+def kv_exists(key: str | bytes, *, namespace: str = "") -> bool:
+    return bool(_kv("exists", namespace, key=_bytes(key)))
+
+
+def kv_delete(key: str | bytes, *, namespace: str = "", prefix: bool = False) -> int:
+    return int(_kv("delete", namespace, key=_bytes(key), prefix=prefix))
+
+
+def kv_keys(prefix: str | bytes = b"", *, namespace: str = "") -> list[bytes]:
+    return list(_kv("keys", namespace, prefix=_bytes(prefix)))
+
+
+def node_ip() -> str:
+    """It starts no runtime."""
+    return state.session.context.ip if state.session else addresses.own_ip()
+
+
+def named_actors(all_namespaces: bool) -> list[tuple[str, str]]:
+    namespace = None if all_namespaces else state.require().context.environment.namespace
+    return list(ask("actor_names", daemon="gcs", namespace=namespace))
+
+
+def actor_state(actor_id: str) -> dict[str, Any]:
+    found = ask("actors", daemon="gcs", actor=bytes.fromhex(actor_id))
+    if not found:
+        raise ValueError(f"The GCS has no record of actor {actor_id}.")
+    return dict(found[0])
+
+
+def on_ready(ref: ObjectRef[Any], callback: Callable[[ObjectRef[Any]], object]) -> None:
+    """Calls back on the running event loop once `get` would not wait."""
+    state.require().futures.on_loop(ref, lambda: callback(ref))
+
+
+def on_shutdown(callback: Callable[[], object]) -> None:
+    """Calls back, once, as this driver's session is about to close. mesh still works then."""
+    state.require().before_close.append(callback)
+
+
+def serve_as_actor(
+    instance: object, *, name: str = "", namespace: str | None = None, max_concurrency: int = 1000
+) -> ActorHandle[Any]:
+    """Has this driver serve calls to an object's methods, until `kill`, shutdown or its own end."""
+    from mesh._core.inbox import Inbox
+    from mesh._core.worker import executor_for, serve_runs
+
+    session = state.require()
+    former = getattr(session.connection.handlers.get(Run), "__self__", None)
+    if former is not None:  # A `kill` that has returned may not have reached the side channel yet.
+        session.background.catch_up(session.context.job, 5)
+    if not session.context.is_driver or (former is not None and not former.closed):
+        raise RuntimeError("Only a driver can serve as an actor, and only as one at a time.")
+    options = {
+        "name": name,
+        "namespace": namespace,
+        "max_concurrency": max_concurrency,
+        "num_cpus": 0,
+    }
+    methods, is_async = methods_of(type(instance))
+    description = describe(type(instance).__name__, methods, is_async, options)._replace(
+        style=ASYNC if is_async else THREADED, concurrency=max_concurrency
+    )
+    executor = executor_for(session, Inbox(None), None)
+    executor.instance = instance
+    try:
+        handle = create_actor(session, description, (b"", ()), options, ((), (), {}))
+    except BaseException:
+        executor.close()
+        raise
+
+    def serve(_: object = handle) -> None:
+        with contextlib.suppress(MeshError):  # The session has ended.
+            serve_runs(session, executor)
+
+    session.connection.on_failure.append(executor.close)
+    threading.Thread(target=serve, name="mesh-serving", daemon=True).start()
+    return handle

@@ -1,0 +1,138 @@
+"""Remote functions."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from mesh._core import options as rules
+from mesh._core import planning, state
+from mesh._core.refs import ObjectRef
+from mesh._core.signatures import Signature, parameters_of
+from mesh._core.submitter import Template
+from mesh._core.typed import F_co, Typed
+from mesh._serialization import dumps
+from mesh._wire.tasks import TASK, Options
+
+if TYPE_CHECKING:
+    from mesh._core.session import Session
+
+__all__ = ["RemoteFunction"]
+
+_DEFAULT_RETRIES = 3
+
+
+class _Code:
+    """A function, pickled at its first call and then kept as an object, for all its options."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.signature = Signature(parameters_of(function))
+        self.is_generator = inspect.isgeneratorfunction(inspect.unwrap(function))
+        self._exported: tuple[Session, ObjectRef[Any], str] | None = None
+
+    def export(self, session: "Session", name: str) -> tuple[ObjectRef[Any], str]:
+        if self._exported is None or self._exported[0] is not session:
+            data, holders = dumps(self.function, f"the function {name}")
+            digest = hashlib.blake2b(digest_size=12)
+            for _, part in [(0, data)] if isinstance(data, bytes) else data.parts:
+                digest.update(part)
+            self._exported = session, session.submitter.put_code(data, holders), digest.hexdigest()
+        return self._exported[1:]
+
+
+class RemoteFunction(Typed[F_co]):
+    """What `@remote` makes of a function."""
+
+    __name__: str
+
+    def __init__(self, function: F_co, options: dict[str, Any]) -> None:
+        self._function: Any = function
+        self._default_options = options
+        functools.update_wrapper(self, self._function, updated=())
+        self.__name__ = _name_of(function)
+        self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        self._code: _Code | None = None
+        self._plan: tuple[Session | None, bytes, Template, Signature] = (None, b"", None, None)  # type: ignore[assignment]
+
+    def _studied(self) -> _Code:
+        if self._code is None:
+            self._code = _Code(self._function)
+        return self._code
+
+    def options(self, **options: Any) -> "RemoteFunction[F_co]":
+        twin: RemoteFunction[F_co] = _blank()
+        vars(twin).update(vars(self), _plan=twin._plan, _code=self._studied())
+        twin._default_options = self._default_options | rules.checked(options, rules.TASK)
+        return twin
+
+    if not TYPE_CHECKING:
+
+        def remote(self, /, *args, **kwargs):
+            """Starts the task, and returns a ref to its result at once."""
+            return self._submit(args, kwargs)
+
+    def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        session = state.session or state.require()
+        group = b"" if session.context.is_driver else planning.captured_group(session.context)
+        planned_for, planned_group, template, signature = self._plan
+        if planned_for is not session or planned_group != group:
+            template, signature = self._template(session), self._studied().signature
+            self._plan = session, group, template, signature
+        if kwargs or not signature.fewest <= len(args) <= signature.most:
+            signature.check(self.__name__, args, kwargs)
+        return session.submitter.submit(template, args, kwargs)
+
+    def _template(self, session: "Session") -> Template:
+        code, given, context = self._studied(), self._default_options, session.context
+        running = planning.running_fields(given, code.is_generator, self.__name__)
+        demand, captures = planning.demand_of(given, 1, context)
+        ref, digest = code.export(session, self.__name__)
+        options = Options(
+            kind=TASK,
+            job=context.job,
+            function=ref._id,
+            target=digest,
+            retries=planning.given(given, "max_retries", _DEFAULT_RETRIES),
+            priority=given.get("priority") or 0,
+            # A process that has used a GPU keeps its memory, so by default it runs one such task.
+            max_calls=planning.given(given, "max_calls", int(bool(given.get("num_gpus")))),
+            demand=demand,
+            environment=planning.environment_of(given, context, session.connection),
+            private=planning.private_of(given.get("retry_exceptions"), captures),
+            **running,
+        )
+        return Template(options, code.signature.names, keep=ref)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Any:
+        from mesh.dag import FunctionNode
+
+        return FunctionNode(self, args, kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self.__name__
+        raise TypeError(
+            f"Remote functions cannot be called directly. Instead of '{name}()', use '{name}.remote()'."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The function may name this object, so it is set only once this object exists.
+        return _blank, (), {k: v for k, v in vars(self).items() if k not in ("_code", "_plan")}
+
+    def __repr__(self) -> str:
+        return f"RemoteFunction({self.__name__})"
+
+
+def _blank() -> RemoteFunction[Any]:
+    function: RemoteFunction[Any] = RemoteFunction.__new__(RemoteFunction)
+    function._forget_plans()
+    return function
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))

@@ -1,0 +1,177 @@
+"""Placement groups: bundles of resources that are set aside together, or not at all."""
+
+import time
+from typing import Any
+
+from mesh._core import options as rules
+from mesh._core import state
+from mesh._core.identifiers import PlacementGroupID
+from mesh._core.refs import ObjectRef
+from mesh._wire.demand import to_shape
+from mesh.remote_function import RemoteFunction
+from mesh.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+__all__ = [
+    "PlacementGroup",
+    "get_current_placement_group",
+    "get_placement_group",
+    "placement_group",
+    "placement_group_table",
+    "remove_placement_group",
+]
+
+_STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+_OPTION_OF = {"CPU": "num_cpus", "GPU": "num_gpus"}
+
+
+class PlacementGroup:
+    """A handle to a group. The group lasts until it is removed, or its creator ends."""
+
+    def __init__(
+        self, id: PlacementGroupID, bundle_cache: list[dict[str, float]] | None = None
+    ) -> None:
+        self.id, self.bundle_cache = id, bundle_cache
+
+    @staticmethod
+    def empty() -> "PlacementGroup":
+        return PlacementGroup(PlacementGroupID.nil())
+
+    @property
+    def is_empty(self) -> bool:
+        return self.id.is_nil()
+
+    @property
+    def bundle_specs(self) -> list[dict[str, float]]:
+        if self.bundle_cache is None:
+            self.bundle_cache = list(placement_group_table(self).get("bundles", {}).values())
+        return self.bundle_cache
+
+    @property
+    def bundle_count(self) -> int:
+        return len(self.bundle_specs)
+
+    def ready(self) -> "ObjectRef[PlacementGroup]":
+        """A ref that is ready once every bundle is placed."""
+        strategy = PlacementGroupSchedulingStrategy(self)
+        return _ready.options(scheduling_strategy=strategy).remote(self)
+
+    def wait(self, timeout_seconds: float = 30) -> bool:
+        """Whether the group is placed within this time."""
+        deadline, pause_s = time.monotonic() + timeout_seconds, 0.002
+        while (status := placement_group_table(self).get("state")) in ("PENDING", "RESCHEDULING"):
+            if (left_s := deadline - time.monotonic()) <= 0:
+                break
+            time.sleep(min(pause_s, left_s))
+            pause_s = min(2 * pause_s, 0.2)
+        return status == "CREATED"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PlacementGroup) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"PlacementGroup({self.id.hex()})"
+
+
+def _itself(group: PlacementGroup) -> PlacementGroup:
+    return group
+
+
+_ready = RemoteFunction(_itself, {"num_cpus": 0, "name": "ready", "max_retries": -1})
+
+
+def placement_group(
+    bundles: list[dict[str, float]],
+    strategy: str = "PACK",
+    name: str = "",
+    lifetime: str | None = None,
+    bundle_label_selector: list[dict[str, str]] | None = None,
+    _max_cpu_fraction_per_node: float | None = None,
+) -> PlacementGroup:
+    """Asks for the bundles, and returns at once. Wait with `ready` or `wait`."""
+    _check_bundles(bundles)
+    if strategy not in _STRATEGIES:
+        raise ValueError(
+            f"Invalid placement group strategy {strategy!r}: use one of {_STRATEGIES}."
+        )
+    rules.checked({"name": name or None, "lifetime": lifetime}, rules.ACTOR)
+    selectors = bundle_label_selector or [{}] * len(bundles)
+    if len(selectors) != len(bundles):
+        raise ValueError("bundle_label_selector needs one selector for each bundle.")
+    for selector in selectors:
+        rules.checked({"label_selector": selector}, rules.ACTOR)
+    session = state.require()
+    context, group = session.context, session.submitter.new_id()
+    session.ask_gcs(
+        "create_group",
+        group=group,
+        bundles=[to_shape(bundle) for bundle in bundles],
+        selectors=[sorted(selector.items()) for selector in selectors],
+        strategy=strategy,
+        name=name or "",
+        namespace=context.environment.namespace,
+        job=context.job,
+        creator=context.actor(),
+        detached=lifetime == "detached",
+    )
+    specs = [{name: float(n) for name, n in bundle.items() if n} for bundle in bundles]
+    return PlacementGroup(PlacementGroupID(group), specs)
+
+
+def _check_bundles(bundles: Any) -> None:
+    if (
+        not isinstance(bundles, list)
+        or not bundles
+        or not all(isinstance(b, dict) for b in bundles)
+    ):
+        raise ValueError(
+            f"bundles must be a list of dicts, such as [{{'CPU': 1}}], not {bundles!r}."
+        )
+    for bundle in bundles:
+        options: dict[str, Any] = {_OPTION_OF[k]: n for k, n in bundle.items() if k in _OPTION_OF}
+        options["resources"] = {k: n for k, n in bundle.items() if k not in _OPTION_OF}
+        try:
+            rules.checked(options, rules.TASK)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"The bundle {bundle!r} is invalid. {error}") from None
+        if not any(bundle.values()):
+            raise ValueError(f"A bundle must ask for some resource, and {bundle!r} does not.")
+
+
+def remove_placement_group(placement_group: PlacementGroup) -> None:
+    """Frees the bundles, and kills the tasks and actors that use them."""
+    state.require().ask_gcs("remove_group", group=placement_group.id.binary())
+
+
+def get_placement_group(placement_group_name: str) -> PlacementGroup:
+    session, name = state.require(), placement_group_name
+    namespace = session.context.environment.namespace
+    if not name or not (found := session.ask_gcs("groups", name=name, namespace=namespace)):
+        raise ValueError(f"Failed to look up placement group with name {name!r}.")
+    return PlacementGroup(PlacementGroupID.from_hex(found[0]["group"]), list(found[0]["bundles"]))
+
+
+def get_current_placement_group() -> PlacementGroup | None:
+    routine = state.require().context.placement()
+    if routine is None or not routine.options.demand.group:
+        return None
+    return PlacementGroup(PlacementGroupID(routine.options.demand.group))
+
+
+def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
+    """The state of one group, or of all by their ids."""
+    group = placement_group.id.binary() if placement_group else b""
+    rows = {
+        row["group"]: {
+            "placement_group_id": row["group"],
+            "name": row["name"],
+            "bundles": dict(enumerate(row["bundles"])),
+            "bundles_to_node_id": dict(enumerate(row["nodes"])),
+            "strategy": row["strategy"],
+            "state": row["state"],
+        }
+        for row in state.require().ask_gcs("groups", group=group)
+    }
+    return rows.get(group.hex(), {}) if group else rows

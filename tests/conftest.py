@@ -1,0 +1,42 @@
+import os
+import secrets
+
+import pytest
+
+import mesh
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_secret():
+    """Tests neither read nor make the user's secret, nor reach the user's cluster."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MESH_TOKEN", secrets.token_hex(16))
+        for name in ("MESH_ADDRESS", "RAY_ADDRESS"):
+            patch.delenv(name, raising=False)
+        # Workers load what tests define by its module's name.
+        root = os.path.dirname(os.path.dirname(__file__))
+        patch.syspath_prepend(root)
+        yield
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    mesh.init("local", num_cpus=4)
+    yield
+    mesh.shutdown()
+
+
+@pytest.fixture
+def start():
+    yield lambda address="local", **options: mesh.init(address, **options)
+    mesh.shutdown()
+
+
+@pytest.fixture
+def cluster():
+    from mesh.cluster_utils import Cluster
+
+    nodes = Cluster()
+    yield nodes
+    mesh.shutdown()
+    nodes.shutdown()
