@@ -18,7 +18,7 @@ __all__ = ["Cluster", "Node"]
 
 _LOOPBACK = "127.0.0.1"
 _START_TIMEOUT_S = 60.0  # For one daemon, on a busy machine. Then TimeoutError.
-_DEFAULTS = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 150 * MIB}
+_DEFAULTS: dict[str, Any] = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 150 * MIB}
 # Ray's keywords, as fields of each daemon's settings.
 _FIELDS = {
     "gcs": {"gcs_server_port": "port"},
