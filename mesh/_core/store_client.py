@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mesh._serialization import make_error
@@ -91,7 +91,7 @@ class StoreClient:
         if self._connection is not None:
             self._tell(self._connection[0], [Abandon(copy)])
 
-    def read(self, copies: Sequence[bytes]) -> list[tuple[memoryview, Private]]:
+    def read(self, copies: Collection[bytes]) -> list[tuple[memoryview, Private]]:
         """For each, a read-only view, and `private(offset, length)` for a copy-on-write one."""
         channel, memory = self._connect()
         found: dict[bytes, tuple[Any, Place]] = {}
