@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from functools import lru_cache
 from itertools import chain, islice
 from queue import SimpleQueue
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -40,8 +41,9 @@ class Executor(concurrent.futures.Executor):
             raise ValueError(f"max_workers must be at least 1, not {max_workers}.")
         if options.get("num_returns", 1) != 1:
             raise ValueError("A future has one result, so an Executor takes no num_returns.")
-        self._task: Any = mesh.remote(_call).options(**options)
-        self._is_named = "name" in options
+        task: Any = mesh.remote(_call).options(**options)
+        # Tasks are named after the functions that they call, unless the options name them.
+        self._task_named = lru_cache(lambda name: task.options(name=options.get("name") or name))
         self._max_workers = max_workers
         self._cpus_per_call = options.get("num_cpus") or 1
         self._limit = max_workers or 1
@@ -125,8 +127,7 @@ class Executor(concurrent.futures.Executor):
         try:
             if threading.current_thread() is self._thread and not mesh.is_initialized():
                 raise RuntimeError("mesh was shut down before this call had started.")
-            name = None if self._is_named else getattr(call.function, "__qualname__", None)
-            task = self._task if name is None else self._task.options(name=name)
+            task = self._task_named(getattr(call.function, "__name__", None))
             outcome = task.remote(call.function, *call.args, **call.kwargs).future()
         except BaseException as error:
             outcome.set_exception(error)

@@ -52,8 +52,9 @@ class ClassNode(_Call):
     def __getattr__(self, name: str) -> _UnboundMethod:
         if name.startswith("__") or "_last_call" not in vars(self):
             raise AttributeError(name)
-        if name == "bind":
-            raise AttributeError("This actor is bound already. Use `node.method.bind(...)`.")
+        cls = self._target.__ray_actor_class__
+        if not callable(getattr(cls, name, None)):
+            raise AttributeError(f"Actor {cls.__name__} has no method {name!r}.")
         return _UnboundMethod(self, name, {})
 
 

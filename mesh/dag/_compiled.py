@@ -21,6 +21,16 @@ _TUNING = frozenset(
 )
 
 
+class CompiledDAGRef(mesh.ObjectRef[Any]):
+    """The ref that a compiled graph returns. Unlike Ray's, it can be read more than once."""
+
+    __slots__ = ()
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Return `mesh.get` of this ref."""
+        return mesh.get(self, timeout=timeout)
+
+
 class CompiledDAG:
     """A graph that is planned once, from `node.experimental_compile()`."""
 
@@ -35,7 +45,10 @@ class CompiledDAG:
         """Run the graph, and return a ref, or a list of them."""
         if self._enable_asyncio:
             raise ValueError("This graph was compiled with enable_asyncio. Use execute_async.")
-        return self._submit(args, kwargs)
+        refs = self._submit(args, kwargs)
+        if isinstance(refs, list):
+            return [CompiledDAGRef(ref.binary()) for ref in refs]
+        return CompiledDAGRef(refs.binary())
 
     async def execute_async(self, *args: Any, **kwargs: Any) -> Any:
         """Run the graph, and return a future, or a list of them."""

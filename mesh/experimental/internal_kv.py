@@ -25,31 +25,30 @@ def _internal_kv_put(
 ) -> bool:
     """Store `value`, and return whether `key` already had one."""
     return _lowlevel.kv_put(
-        _key(key), _bytes(value), namespace=_space(namespace), overwrite=overwrite
+        _bytes(key), _bytes(value), namespace=_space(namespace), overwrite=overwrite
     )
 
 
 def _internal_kv_get(key: _Text, *, namespace: _Text | None = None) -> bytes | None:
     """Return the value of `key`, or None."""
-    return _lowlevel.kv_get(_key(key), namespace=_space(namespace))
+    return _lowlevel.kv_get(_bytes(key), namespace=_space(namespace))
 
 
 def _internal_kv_exists(key: _Text, *, namespace: _Text | None = None) -> bool:
     """Whether `key` has a value."""
-    return _lowlevel.kv_exists(_key(key), namespace=_space(namespace))
+    return _lowlevel.kv_exists(_bytes(key), namespace=_space(namespace))
 
 
 def _internal_kv_del(
     key: _Text, *, del_by_prefix: bool = False, namespace: _Text | None = None
 ) -> int:
     """Delete `key`, or all keys that start with it, and return how many there were."""
-    return _lowlevel.kv_delete(_key(key), namespace=_space(namespace), prefix=del_by_prefix)
+    return _lowlevel.kv_delete(_bytes(key), namespace=_space(namespace), prefix=del_by_prefix)
 
 
 def _internal_kv_list(prefix: _Text, *, namespace: _Text | None = None) -> list[bytes]:
     """Return the keys that start with `prefix`."""
-    keys = _lowlevel.kv_keys(_key(prefix), namespace=_space(namespace))
-    return [key.encode("latin-1") for key in keys]
+    return _lowlevel.kv_keys(_bytes(prefix), namespace=_space(namespace))
 
 
 def _bytes(text: _Text) -> bytes:
@@ -58,9 +57,5 @@ def _bytes(text: _Text) -> bytes:
     return text.encode() if isinstance(text, str) else text
 
 
-def _key(text: _Text) -> str:
-    return _bytes(text).decode("latin-1")  # One character for each byte, so prefixes hold.
-
-
 def _space(namespace: _Text | None) -> str:
-    return f"user/{_key(namespace or '')}"  # Apart from the data of mesh's own libraries.
+    return f"user/{_bytes(namespace or '').hex()}"  # Apart from the data of mesh's own libraries.

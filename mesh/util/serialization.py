@@ -1,5 +1,35 @@
 """Your own way to serialize a class."""
 
-from mesh._lowlevel import deregister_serializer, register_serializer
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from mesh import _lowlevel
 
 __all__ = ["deregister_serializer", "register_serializer"]
+
+# In Ray, `ray.cloudpickle` uses the registered serializers too. This table comes before its own.
+_for_cloudpickle: dict[type, Callable[[Any], Any]] = {}
+
+
+def register_serializer(
+    cls: type, *, serializer: Callable[[Any], Any], deserializer: Callable[[Any], Any]
+) -> None:
+    """Send instances of exactly `cls` as `serializer(instance)`, to be read by `deserializer`.
+
+    This holds for what this process sends. Receivers need register nothing.
+    """
+    _lowlevel.register_serializer(cls, serializer=serializer, deserializer=deserializer)
+    if "mesh.as_ray" in sys.modules:
+        tables = cloudpickle.Pickler.dispatch_table.maps
+        if not any(table is _for_cloudpickle for table in tables):
+            tables.insert(0, _for_cloudpickle)
+        _for_cloudpickle[cls] = lambda value: (deserializer, (serializer(value),))
+
+
+def deregister_serializer(cls: type) -> None:
+    """Undo `register_serializer`. Does nothing if `cls` is not registered."""
+    _for_cloudpickle.pop(cls, None)
+    _lowlevel.deregister_serializer(cls)

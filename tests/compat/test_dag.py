@@ -55,6 +55,8 @@ def test_inputs(add):
 def test_a_bound_actor_is_new_each_time_and_keeps_the_order_of_its_calls(add, counter):
     actor = counter.bind(add.bind(9))
     actor.add.bind(5)
+    with pytest.raises(AttributeError, match="no method 'ad'"):
+        actor.ad.bind(5)
     graph = actor.add.options(name="last").bind(100)
     assert [mesh.get(graph.execute()) for _ in range(2)] == [115, 115]
     assert mesh.get(mesh.remote(lambda it: mesh.get(it.add.remote(1))).bind(actor).execute()) == 11
@@ -88,6 +90,7 @@ def test_a_compiled_graph_gives_the_same_results(counter):
         graph = MultiOutputNode([first.add.bind(given[0]), second.add.bind(given[0])])
     compiled = graph.experimental_compile(_max_inflight_executions=2)
     assert [mesh.get(compiled.execute(number)) for number in (1, 2)] == [[1, 101], [3, 103]]
+    assert compiled.execute(0)[1].get() == 103
 
     async def run_async():
         futures = await graph.experimental_compile(enable_asyncio=True).execute_async(1)

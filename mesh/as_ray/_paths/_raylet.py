@@ -1,7 +1,28 @@
-"""Stands for `ray._raylet`, where Ray defines its refs."""
+"""Stands for `ray._raylet`, where Ray defines its refs and ids."""
 
-from mesh import ObjectRef, ObjectRefGenerator
+from mesh import (
+    ActorID,
+    DynamicObjectRefGenerator,
+    JobID,
+    NodeID,
+    ObjectRef,
+    ObjectRefGenerator,
+    PlacementGroupID,
+    TaskID,
+    WorkerID,
+)
 
-__all__ = ["ObjectRef", "ObjectRefGenerator", "StreamingObjectRefGenerator"]
+__all__ = [
+    "ActorID",
+    "DynamicObjectRefGenerator",
+    "JobID",
+    "NodeID",
+    "ObjectRef",
+    "ObjectRefGenerator",
+    "PlacementGroupID",
+    "StreamingObjectRefGenerator",
+    "TaskID",
+    "WorkerID",
+]
 
 StreamingObjectRefGenerator = ObjectRefGenerator

@@ -1,16 +1,26 @@
 """Stands for `ray._private.state`."""
 
-from mesh import available_resources, cluster_resources, nodes
+from mesh import _lowlevel, available_resources, cluster_resources, nodes
 from mesh.util import get_node_ip_address
 
 __all__ = [
     "available_resources",
+    "available_resources_per_node",
     "cluster_resources",
     "current_node_id",
     "node_ids",
     "nodes",
     "total_resources_per_node",
 ]
+
+
+def available_resources_per_node() -> dict[str, dict[str, float]]:
+    """Return the free resources of each live node, by its id."""
+    return {
+        node["node"]: {name: amount for name, amount in node["free"].items() if amount > 0}
+        for node in _lowlevel.ask("nodes", daemon="gcs")
+        if node["alive"]
+    }
 
 
 def total_resources_per_node() -> dict[str, dict[str, float]]:

@@ -51,8 +51,7 @@ class Worker:
     def mode(self) -> int | None:
         if not is_initialized():
             return None
-        context = mesh.get_runtime_context()
-        return WORKER_MODE if context.get_actor_id() or context.get_task_id() else SCRIPT_MODE
+        return WORKER_MODE if mesh.get_runtime_context().worker.mode else SCRIPT_MODE
 
     @property
     def node_ip_address(self) -> str:
