@@ -1,0 +1,233 @@
+"""One member's end of its socket to another: labelled messages, matched in order, in two lanes.
+
+Collective operations use one lane, and `send` and `recv` the other, so neither waits behind the
+other. A message is written only when its receiver has room: a large one once its receive has been
+posted, so that it lands in place, and a small one up to `EAGER_MESSAGES` sooner. So the socket is
+always read, and its end is always seen. Nothing here blocks or locks.
+"""
+
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Generator
+from dataclasses import dataclass, field
+
+import msgpack
+
+from mesh.util.collective.types import CollectiveError, CollectiveTimeoutError, MemberLostError
+
+EAGER_BYTES = 64 * 1024  # A larger message waits at its sender until its receive is posted.
+EAGER_MESSAGES = 64  # Small messages that a lane sends ahead of the receives. Later ones wait.
+
+COLLECTIVE, DIRECT = 0, 1
+NOTHING = memoryview(b"")
+
+_HEADER = struct.Struct("!BBHQ")  # Kind, lane, bytes of label, and bytes of body (or a count).
+_DATA, _POSTED, _BROKEN = range(3)
+
+
+class Transfer:
+    """One message on its way out or in."""
+
+    __slots__ = ("_pending", "body", "done", "error", "label", "rank")
+
+    def __init__(self, rank: int, label: bytes, body: memoryview) -> None:
+        self.rank, self.label, self.body = rank, label, body
+        self.done = False
+        self.error: CollectiveError | None = None
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def finish(self, error: CollectiveError | None = None) -> None:
+        if not self.done:
+            self.error, self.done = error, True
+            self._pending.release()
+
+    def wait(self, timeout_s: float) -> bool:
+        if not self.done and self._pending.acquire(timeout=timeout_s):
+            self._pending.release()
+        return self.done
+
+
+@dataclass(slots=True)
+class _Lane:
+    unsent: deque[Transfer] = field(default_factory=deque)
+    sent: int = 0
+    posted_there: int = 0
+    receives: deque[Transfer] = field(default_factory=deque)
+    posted_here: int = 0
+    early: deque[tuple[bytes, memoryview]] = field(default_factory=deque)
+    error: CollectiveError | None = None
+
+
+class Peer:
+    def __init__(self, rank: int, own_rank: int, link: socket.socket) -> None:
+        self.rank, self.socket = rank, link
+        self.lost: CollectiveError | None = None
+        self._own_rank = own_rank
+        self._lanes = (_Lane(), _Lane())
+        self._output: deque[tuple[memoryview, Transfer | None]] = deque()
+        self._filling: Transfer | None = None
+        self._reader = self._frames()
+        self._wanted = next(self._reader)
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._output)
+
+    @property
+    def collective_error(self) -> CollectiveError | None:
+        return self._lanes[COLLECTIVE].error
+
+    def send(self, number: int, label: bytes, body: memoryview) -> Transfer:
+        lane, transfer = self._lanes[number], Transfer(self.rank, label, body)
+        if lane.error:
+            transfer.finish(lane.error)
+            return transfer
+        if len(body) > EAGER_BYTES:  # Its label goes ahead, in case a small receive awaits it.
+            lane.unsent.append(Transfer(self.rank, label, NOTHING))
+        lane.unsent.append(transfer)
+        self._release(number)
+        return transfer
+
+    def receive(self, number: int, label: bytes, body: memoryview) -> Transfer:
+        lane, transfer = self._lanes[number], Transfer(self.rank, label, body)
+        large, before = len(body) > EAGER_BYTES, lane.posted_here
+        if large:
+            lane.receives.append(Transfer(self.rank, label, NOTHING))
+        lane.receives.append(transfer)
+        lane.posted_here += 1 + large
+        self._match(number)
+        if lane.error:
+            self._fail(lane, lane.error)
+        elif large or 2 * before // EAGER_MESSAGES != 2 * lane.posted_here // EAGER_MESSAGES:
+            self._output.append((_header(_POSTED, number, b"", lane.posted_here), None))
+        return transfer
+
+    def break_lane(self, number: int, error: CollectiveError) -> None:
+        """Fail all that waits in a lane, at both ends, and all that comes later."""
+        lane = self._lanes[number]
+        if lane.error is None:
+            culprit = error.rank if isinstance(error, MemberLostError) else None
+            reason = msgpack.packb([str(error), culprit, isinstance(error, TimeoutError)])
+            self._output.append((_header(_BROKEN, number, reason, 0), None))
+        lane.early.clear()
+        self._fail(lane, error)
+
+    def lose(self, error: CollectiveError) -> None:
+        """Fail what needs the socket. Messages that have arrived can still be received."""
+        self.lost = error
+        for lane in self._lanes:
+            self._fail(lane, error)
+        for transfer in (self._filling, *(transfer for _, transfer in self._output)):
+            if transfer is not None:
+                transfer.finish(error)
+        self._output.clear()
+
+    def write(self) -> None:
+        """Write what the socket will take. A broken socket is left for `read` to find."""
+        while self._output:
+            data, transfer = self._output[0]
+            try:
+                written = self.socket.send(data)
+            except OSError:
+                return
+            if written < len(data):
+                self._output[0] = data[written:], transfer
+                return
+            self._output.popleft()
+            if transfer is not None:
+                transfer.finish()
+
+    def read(self) -> None:
+        """Take what has arrived. Raises `OSError` at the end of the socket."""
+        while True:
+            while not self._wanted:
+                self._wanted = next(self._reader)
+            try:
+                count = self.socket.recv_into(self._wanted)
+            except BlockingIOError:
+                return
+            if count == 0:
+                raise ConnectionResetError("its connection closed")
+            self._wanted = self._wanted[count:]
+
+    def _frames(self) -> Generator[memoryview, None, None]:
+        """Yield each buffer that must be filled next, and act on the frames."""
+        header = memoryview(bytearray(_HEADER.size))
+        while True:
+            yield header
+            kind, number, label_bytes, size = _HEADER.unpack(header)
+            lane, small = self._lanes[number], kind == _DATA and size <= EAGER_BYTES
+            start = memoryview(bytearray(label_bytes + (size if small else 0)))
+            yield start
+            label = bytes(start[:label_bytes])
+            if kind == _POSTED:
+                lane.posted_there = size
+                self._release(number)
+            elif kind == _BROKEN:
+                self._fail(lane, _rebuild_error(*msgpack.unpackb(label)))
+            elif lane.error and not small:
+                scrap = memoryview(bytearray(EAGER_BYTES))
+                yield from (scrap[: size - at] for at in range(0, size, EAGER_BYTES))
+            elif not small:  # The label that went ahead has matched this receive.
+                self._filling = lane.receives.popleft()
+                yield self._filling.body
+                self._filling.finish()
+                self._filling = None
+            elif not lane.error:
+                lane.early.append((label, start[label_bytes:]))
+                self._match(number)
+
+    def _match(self, number: int) -> None:
+        lane = self._lanes[number]
+        while lane.early and lane.receives:
+            label, body = lane.early.popleft()
+            wanted = lane.receives[0]
+            if label != wanted.label or len(body) != len(wanted.body):
+                lane.error = None  # The mismatch says more than a later loss.
+                message = (
+                    f"The members disagree: rank {self.rank} is in {label.decode()}, and rank "
+                    f"{self._own_rank} is in {wanted.label.decode()}."
+                )
+                self.break_lane(number, CollectiveError(message))
+                return
+            if body:
+                wanted.body[:] = body
+            lane.receives.popleft().finish()
+
+    def _release(self, number: int) -> None:
+        lane = self._lanes[number]
+        while lane.unsent:
+            transfer = lane.unsent[0]
+            size = len(transfer.body)
+            if lane.sent >= lane.posted_there + (0 if size > EAGER_BYTES else EAGER_MESSAGES):
+                return
+            lane.unsent.popleft()
+            lane.sent += 1
+            if size > EAGER_BYTES:
+                self._output.append((_header(_DATA, number, b"", size), None))
+                self._output.append((transfer.body, transfer))
+            else:
+                whole = _header(_DATA, number, transfer.label, size, transfer.body)
+                self._output.append((whole, transfer))
+
+    @staticmethod
+    def _fail(lane: _Lane, error: CollectiveError) -> None:
+        lane.error = lane.error or error
+        for waiting in (lane.unsent, lane.receives):
+            while waiting:
+                waiting.popleft().finish(lane.error)
+
+
+def _header(
+    kind: int, lane: int, label: bytes, size: int, body: memoryview = NOTHING
+) -> memoryview:
+    return memoryview(b"".join((_HEADER.pack(kind, lane, len(label), size), label, body)))
+
+
+def _rebuild_error(message: str, culprit: int | None, late: bool) -> CollectiveError:
+    if culprit is not None:
+        return MemberLostError(message, culprit)
+    return CollectiveTimeoutError(message) if late else CollectiveError(message)
