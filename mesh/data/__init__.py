@@ -1,0 +1,33 @@
+"""Lazy data sets of Arrow blocks, streamed through the store. The API is Ray Data's."""
+
+from typing import Any
+
+from mesh.data._files import read_binary_files, read_csv, read_json, read_parquet, read_text
+from mesh.data._plan import ActorPoolStrategy, TaskPoolStrategy
+from mesh.data._sources import from_arrow, from_items, from_numpy, from_pandas, range, range_tensor
+from mesh.data.dataset import Dataset, MaterializedDataset
+from mesh.data.iterator import DataIterator, Schema
+
+__all__ = [
+    "ActorPoolStrategy",
+    "DataIterator",
+    "Dataset",
+    "MaterializedDataset",
+    "Schema",
+    "TaskPoolStrategy",
+    "from_arrow",
+    "from_items",
+    "from_numpy",
+    "from_pandas",
+    "range",
+    "range_tensor",
+    "read_binary_files",
+    "read_csv",
+    "read_json",
+    "read_parquet",
+    "read_text",
+]
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(f"mesh.data does not have {name!r}. It has: {', '.join(__all__)}.")

@@ -1,0 +1,182 @@
+"""Data sets from files. The first file is opened at once, and the others must match it."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mesh.data import _blocks, _formats, _functions, _paths
+from mesh.data._blocks import Table
+from mesh.data._paths import File
+from mesh.data._plan import Plan, Read, Reader
+from mesh.data._sources import blocks_asked
+from mesh.data.dataset import Dataset
+
+_Parse = Callable[..., Iterator[Table]]
+
+
+@dataclass(frozen=True)
+class _Files:
+    """How to read each file of a data set."""
+
+    filesystem: Any
+    parse: _Parse
+    include_paths: bool
+    columns: Sequence[str] | None
+    advice: str
+    first: str = ""
+    schema: Any = None
+
+    def read(self, files: Sequence[File]) -> Iterator[Table]:
+        for file in files:
+            try:
+                for table in self._tables(file):
+                    yield table if self.schema is None else self._matched(table)
+            except (ValueError, pa.ArrowException) as error:
+                raise ValueError(f"Cannot read {file.path}: {error}") from error
+            except OSError as error:
+                raise type(error)(f"Cannot read {file.path}: {error}") from error
+
+    def _tables(self, file: File) -> Iterator[Table]:
+        added = file.partition | ({"path": file.path} if self.include_paths else {})
+        parse = self.parse
+        if self.columns is not None:
+            parse = partial(parse, columns=[name for name in self.columns if name not in added])
+        for table in parse(self.filesystem, file.path):
+            names = table.column_names
+            if repeated := sorted({name for name in names if names.count(name) > 1}):
+                raise ValueError(f"it has more than one column named {repeated}.")
+            if self.include_paths and "path" in names:
+                raise ValueError("it has a column 'path', which include_paths would replace.")
+            for name, value in added.items():
+                if name not in names:
+                    values = pa.repeat(pa.scalar(value, pa.string()), table.num_rows)
+                    table = table.append_column(name, values)
+            if self.columns is not None:
+                table = table.select(dict.fromkeys([*self.columns, *["path"] * self.include_paths]))
+            yield table
+
+    def _matched(self, table: Table) -> Table:
+        if set(table.column_names) != set(self.schema.names):
+            raise ValueError(
+                f"its columns are {table.column_names}, but those of {self.first} are "
+                f"{self.schema.names}."
+            )
+        for field in self.schema:
+            found = table.schema.field(field.name)
+            try:
+                if found.type != field.type:  # A column of nulls matches any other.
+                    pa.unify_schemas([pa.schema([field]), pa.schema([found])])
+            except pa.ArrowException:
+                raise ValueError(
+                    f"its column {field.name!r} is {found.type}, but in {self.first} it is "
+                    f"{field.type}. Set the type with {self.advice}."
+                ) from None
+        return table.select(self.schema.names)
+
+    def matching(self, files: Sequence[File]) -> _Files:
+        """Take the schema from the first file that has rows."""
+        for file in files:
+            with closing(self.read([file])) as tables:  # type: ignore[type-var]
+                if (table := next((t for t in tables if t.num_rows), None)) is not None:
+                    return replace(self, first=file.path, schema=table.schema)
+        return self
+
+
+def _readers(
+    how: _Files, files: list[File], shuffle: bool, tasks: int, block_bytes: int
+) -> list[Reader]:
+    if shuffle:
+        files = [files[index] for index in np.random.default_rng().permutation(len(files))]
+    tasks = max(tasks, sum(file.size_bytes for file in files) // block_bytes)
+    spans = _blocks.spans(len(files), min(tasks, len(files)))
+    return [partial(how.read, files[start:stop]) for start, stop in spans]
+
+
+def _streamed(parse: _Parse, opening: dict[str, Any], filesystem: Any, path: str) -> Iterator[Any]:
+    with filesystem.open_input_stream(path, **opening) as stream:
+        yield from parse(stream)
+
+
+def _dataset(
+    verb: str,
+    paths: Any,
+    parse: _Parse,
+    advice: str = "",
+    only: Sequence[str] | None = None,
+    /,
+    *,
+    filesystem: Any = None,
+    file_extensions: Sequence[str] | None = None,
+    ignore_missing_paths: bool = False,
+    include_paths: bool = False,
+    partitioning: str | None = "hive",
+    shuffle: str | None = None,
+    parallelism: int = -1,
+    override_num_blocks: int | None = None,
+    concurrency: int | None = None,
+    ray_remote_args: dict[str, Any] | None = None,
+    **options: Any,
+) -> Dataset:
+    if partitioning not in ("hive", None):
+        raise NotImplementedError(f"mesh.data's {verb}() takes partitioning='hive' or None.")
+    if shuffle not in ("files", None):
+        raise NotImplementedError(f"mesh.data's {verb}() takes shuffle='files' or None.")
+    options = _functions.remote_options(verb, options | (ray_remote_args or {}))
+    blocks = blocks_asked(override_num_blocks, parallelism)
+    filesystem, files = _paths.find(paths, filesystem, file_extensions, ignore_missing_paths)
+    if not partitioning:
+        files = [file._replace(partition={}) for file in files]
+    how = _Files(filesystem, parse, include_paths, only, advice)
+    readers = partial(_readers, how.matching(files) if advice else how, files, bool(shuffle))
+    return Dataset(Plan(Read(verb, readers, blocks, concurrency, options)))
+
+
+def _parser(parse: _Parse, options: dict[str, Any], *names: str) -> _Parse:
+    """Move the options that belong to the parser and to its stream out of `options`."""
+    own = {name: options.pop(name) for name in names if name in options}
+    return partial(_streamed, partial(parse, **own), options.pop("arrow_open_stream_args", 0) or {})
+
+
+def read_parquet(paths: Any, *, columns: Sequence[str] | None = None, **options: Any) -> Dataset:
+    """Read Parquet files. Arrow gets `schema`, `filter`, `batch_size` and `dataset_kwargs`."""
+    names = ("schema", "filter", "batch_size", "dataset_kwargs", "fragment_scan_options")
+    parse = partial(_formats.parquet, **{n: options.pop(n) for n in names if n in options})
+    options.setdefault("file_extensions", ["parquet"])
+    return _dataset("read_parquet", paths, parse, "schema=...", columns, **options)
+
+
+def read_csv(paths: Any, **options: Any) -> Dataset:
+    """Read CSV files. Arrow gets `read_options`, `parse_options` and `convert_options`."""
+    parse = _parser(_formats.csv, options, "read_options", "parse_options", "convert_options")
+    return _dataset("read_csv", paths, parse, _formats.COLUMN_TYPES, **options)
+
+
+def read_json(paths: Any, *, lines: bool = False, **options: Any) -> Dataset:
+    """Read JSON lines, or arrays of objects. Arrow gets `read_options` and `parse_options`."""
+    parse = _parser(_formats.json_rows, options, "read_options", "parse_options")
+    options.setdefault("file_extensions", ["json", "jsonl"])
+    return _dataset("read_json", paths, parse, _formats.EXPLICIT_SCHEMA, **options)
+
+
+def read_text(
+    paths: Any, *, encoding: str = "utf-8", drop_empty_lines: bool = True, **options: Any
+) -> Dataset:
+    """Read each line into the column "text"."""
+    codecs.lookup(encoding)
+    lines = partial(_formats.text, encoding=encoding, drop_empty_lines=drop_empty_lines)
+    options.setdefault("partitioning", None)
+    return _dataset("read_text", paths, _parser(lines, options), **options)
+
+
+def read_binary_files(paths: Any, **options: Any) -> Dataset:
+    """Read each file into the column "bytes"."""
+    options.setdefault("partitioning", None)
+    return _dataset("read_binary_files", paths, _parser(_formats.binary, options), **options)

@@ -1,0 +1,41 @@
+"""The limits that keep a stream's memory bounded."""
+
+MIB = 1 << 20
+
+# A task cuts its output into blocks of this share of the store per CPU, within these bounds. A
+# stage has a few blocks in flight per CPU, so several stages fit in the store together.
+BLOCKS_PER_STORE_AND_CPU = 32
+MIN_BLOCK_BYTES = MIB
+MAX_BLOCK_BYTES = 32 * MIB
+
+# Data that is already in the caller's memory stays one block per frame or array up to this size.
+MAX_GIVEN_BLOCK_BYTES = 64 * MIB
+
+# A task that holds no resources pauses when this many of its blocks are unread.
+UNREAD_BLOCKS = 2
+
+# Inputs queued on each actor of a pool, so that it never waits for its next.
+CALLS_PER_ACTOR = 2
+
+# How often a pool's actor is started again, and its call repeated, before the stream fails.
+ACTOR_RESTARTS = 3
+
+# Once a pool's first actor is up, the others get this long before work starts without them.
+POOL_START_S = 5.0
+
+# A shuffle makes (tasks x tasks) objects, so each task takes this many blocks' worth of rows.
+BLOCKS_PER_SHUFFLE_TASK = 4
+
+# Rows that `map` and `flat_map` hold as Python objects. They start at one and double, while the
+# rows stay under MIN_BLOCK_BYTES together.
+MAX_ROWS_AT_ONCE = 4096
+
+# Blocks' worth of rows dealt to a shard and unread, at which the other shards wait for it.
+SHARD_BACKLOG = 2
+
+# A shard that has not read for this long is no longer waited for. The others are warned and go
+# on, and its rows stay in the store, which spills them.
+SHARD_PATIENCE_S = 10.0
+
+# Epochs whose rows are kept for a shard that has not begun them. Older ones are dropped.
+KEPT_EPOCHS = 2

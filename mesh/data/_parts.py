@@ -1,0 +1,103 @@
+"""Rows in the store, as the process that runs a stream knows them.
+
+A part is a span of a stored block, and a bundle is the parts that users count as one block. So
+limiting, splitting and repartitioning are arithmetic: they copy nothing and need no CPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import mesh
+from mesh.data import _blocks
+from mesh.data._blocks import Table
+
+
+class Part(NamedTuple):
+    ref: Any
+    start: int
+    rows: int
+    size_bytes: int
+    node: str | None
+
+    def slice(self, start: int, rows: int) -> Part:
+        size_bytes = self.size_bytes * rows // max(1, self.rows)
+        return Part(self.ref, self.start + start, rows, size_bytes, self.node)
+
+
+Bundle: TypeAlias = list[Part]
+
+
+def store(table: Table) -> Part:
+    return Part(mesh.put(table), 0, table.num_rows, table.nbytes, None)
+
+
+def fetch(part: Part) -> Table:
+    return mesh.get(part.ref).slice(part.start, part.rows)
+
+
+def flatten(bundles: Iterable[Bundle]) -> Bundle:
+    return [part for bundle in bundles for part in bundle]
+
+
+def count(parts: Iterable[Part]) -> int:
+    return sum(part.rows for part in parts)
+
+
+def divide(parts: Bundle, sizes: Iterable[int]) -> list[Bundle]:
+    """Deal consecutive rows into bundles of these sizes. An empty one still has the columns."""
+    bundles = []
+    index = used = 0
+    for wanted in sizes:
+        bundle = []
+        while wanted and index < len(parts):
+            part = parts[index]
+            if rows := min(wanted, part.rows - used):
+                bundle.append(part.slice(used, rows))
+            wanted -= rows
+            used += rows
+            if used == part.rows:
+                index, used = index + 1, 0
+        bundles.append(bundle or [part.slice(0, 0) for part in parts[:1]])
+    return bundles
+
+
+def evenly(parts: Bundle, bundles: int) -> list[Bundle]:
+    return divide(parts, [stop - start for start, stop in _blocks.spans(count(parts), bundles)])
+
+
+def at_least(bundles: Iterable[Bundle], rows: int) -> Iterator[Bundle]:
+    """Join neighbours until each bundle but the last has `rows` rows."""
+    held: Bundle = []
+    held_rows = 0
+    for bundle in bundles:
+        held += bundle
+        held_rows += count(bundle)
+        if held_rows >= rows:
+            yield held
+            held, held_rows = [], 0
+    if held:
+        yield held
+
+
+def exactly(bundles: Iterable[Bundle], rows: int) -> Iterator[Bundle]:
+    """Regroup into bundles of `rows` rows and a shorter last one."""
+    held: Bundle = []
+    for bundle in bundles:
+        held += bundle
+        whole, rest = divmod(count(held), rows)
+        if whole:
+            *full, held = divide(held, [rows] * whole + [rest])
+            yield from full
+    if count(held):
+        yield held
+
+
+def as_arguments(bundle: Bundle) -> tuple[Any, ...]:
+    """Return a task's arguments. The refs are at the top level, so it starts with them at hand."""
+    return ([(part.start, part.rows) for part in bundle], *(part.ref for part in bundle))
+
+
+def from_arguments(spans: Sequence[tuple[int, int]], tables: Sequence[Table]) -> Table:
+    return _blocks.concat([table.slice(*span) for table, span in zip(tables, spans, strict=True)])

@@ -1,0 +1,79 @@
+"""Paths and URIs to files on an Arrow file system."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from pyarrow import fs
+
+COMPRESSIONS = ("", ".gz", ".bz2", ".lz4", ".zst")
+
+
+class File(NamedTuple):
+    path: str
+    size_bytes: int
+    partition: dict[str, str | None]
+
+
+def resolve(path: Any, filesystem: Any) -> tuple[Any, str]:
+    """Return the file system, and the path on it."""
+    path = os.fspath(path).removeprefix("local://")
+    if filesystem is None and "://" in path:
+        filesystem, path = fs.FileSystem.from_uri(path)
+    elif filesystem is None or isinstance(filesystem, fs.LocalFileSystem):
+        filesystem = filesystem or fs.LocalFileSystem()
+        path = os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
+    else:
+        path = path.split("://", 1)[-1]
+    if not isinstance(filesystem, fs.FileSystem):
+        filesystem = fs.PyFileSystem(fs.FSSpecHandler(filesystem))
+    return filesystem, path.rstrip("/") or "/"
+
+
+def visible(filesystem: Any, directory: str) -> list[Any]:
+    """List the files under a directory, without those whose names start with "." or "_"."""
+    found = filesystem.get_file_info(fs.FileSelector(directory, recursive=True))
+    return [
+        info
+        for info in sorted(found, key=lambda info: info.path)
+        if info.is_file and not any(name.startswith((".", "_")) for name in _below(directory, info))
+    ]
+
+
+def _below(directory: str, info: Any) -> list[str]:
+    return str(info.path).removeprefix(directory).strip("/").split("/")
+
+
+def find(
+    paths: Any, filesystem: Any, extensions: Sequence[str] | None, ignore_missing: bool
+) -> tuple[Any, list[File]]:
+    """Return the named files, and those under the named directories that have the extensions."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    endings = tuple(f".{e.lstrip('.').lower()}{c}" for e in extensions or () for c in COMPRESSIONS)
+    files = []
+    for each in given:
+        filesystem, path = resolve(each, filesystem)
+        info = filesystem.get_file_info(path)
+        if info.type == fs.FileType.Directory:
+            files += [
+                File(inner.path, inner.size, _partition(_below(path, inner)[:-1]))
+                for inner in visible(filesystem, path)
+                if not endings or inner.path.lower().endswith(endings)
+            ]
+        elif info.is_file:
+            files.append(File(path, info.size, {}))
+        elif not ignore_missing:
+            raise FileNotFoundError(f"{path}: there is no such file or directory.")
+    if not files:
+        wanted = f" with file_extensions={list(extensions)}" if extensions else ""
+        raise ValueError(f"There are no files{wanted} in {[os.fspath(each) for each in given]}.")
+    return filesystem, files
+
+
+def _partition(directories: list[str]) -> dict[str, str | None]:
+    """Read Hive's `key=value` directory names."""
+    pairs = (name.split("=", 1) for name in directories if "=" in name)
+    return {unquote(k): None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for k, v in pairs}

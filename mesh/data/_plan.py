@@ -1,0 +1,131 @@
+"""What a data set is before it runs: a source and the steps after it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from mesh.data._blocks import Table, check_count
+from mesh.data._parts import Bundle
+
+Transform: TypeAlias = Callable[[Iterable[Table]], Iterator[Table]]
+Reader: TypeAlias = Callable[[], Iterable[Table]]
+
+
+@dataclass(frozen=True)
+class TaskPoolStrategy:
+    """Run a function as tasks, `size` at a time at most."""
+
+    size: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            check_count("size", self.size)
+
+
+class ActorPoolStrategy:
+    """Run a callable on `size` actors, or on a pool that grows from `min_size` to `max_size`."""
+
+    def __init__(
+        self,
+        *,
+        size: int | None = None,
+        min_size: int | None = None,
+        max_size: int | None = None,
+        initial_size: int | None = None,
+        max_tasks_in_flight_per_actor: int | None = None,
+    ) -> None:
+        if size is not None:
+            if (min_size, max_size, initial_size) != (None, None, None):
+                raise ValueError("Give size, or min_size, max_size and initial_size: not both.")
+            min_size = max_size = size
+        self.min_size = 1 if min_size is None else min_size
+        self.max_size = max_size
+        self.initial_size = self.min_size if initial_size is None else initial_size
+        self.max_tasks_in_flight_per_actor = max_tasks_in_flight_per_actor
+        check_count("The pool's size", self.min_size)
+        check_count("initial_size", self.initial_size, self.min_size)
+        if max_size is not None:
+            check_count("max_size", max_size, self.initial_size)
+        if max_tasks_in_flight_per_actor is not None:
+            check_count("max_tasks_in_flight_per_actor", max_tasks_in_flight_per_actor)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Blocks that exist."""
+
+    bundles: list[Bundle]
+
+
+@dataclass(frozen=True)
+class Read:
+    """Blocks that tasks make. `readers(tasks wanted, bytes per block)` gives one reader a task."""
+
+    name: str
+    readers: Callable[[int, int], list[Reader]]
+    blocks: int | None = None
+    tasks: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Union:
+    plans: tuple[Plan, ...]
+
+
+@dataclass(frozen=True)
+class Map:
+    """Blocks to blocks. `prepare` runs once per task or actor, and builds the user's class."""
+
+    name: str
+    prepare: Callable[[], Transform]
+    compute: TaskPoolStrategy | ActorPoolStrategy = field(default_factory=TaskPoolStrategy)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    batch_rows: int | None = None
+    row_for_row: bool = False
+
+
+@dataclass(frozen=True)
+class Limit:
+    rows: int
+
+
+@dataclass(frozen=True)
+class Repartition:
+    blocks: int | None
+    rows: int | None
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    seed: int | None
+    blocks: int | None
+    options: Mapping[str, Any]
+
+
+Step: TypeAlias = Map | Limit | Repartition | Shuffle
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: Stored | Read | Union
+    steps: tuple[Step, ...] = ()
+
+    def then(self, step: Step) -> Plan:
+        """Add a step. A limit goes ahead of steps that keep every row, which then do less."""
+        at = len(self.steps)
+        while isinstance(step, Limit) and at and getattr(self.steps[at - 1], "row_for_row", False):
+            at -= 1
+        return replace(self, steps=(*self.steps[:at], step, *self.steps[at:]))
+
+    @property
+    def stored(self) -> list[Bundle] | None:
+        """The blocks, if nothing is left to run."""
+        return self.source.bundles if isinstance(self.source, Stored) and not self.steps else None
+
+    def describe(self) -> str:
+        steps = (self.source, *self.steps)
+        return " -> ".join(getattr(step, "name", type(step).__name__) for step in steps)

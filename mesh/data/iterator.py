@@ -1,0 +1,195 @@
+"""Reading a data set, or a shard of one, as rows and batches."""
+
+from __future__ import annotations
+
+import queue
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from mesh.data import _blocks, _columns, _execution, _parts
+from mesh.data._blocks import Row, Table
+from mesh.data._plan import Limit, Plan, Stored
+from mesh.data._stages import Stream
+
+if TYPE_CHECKING:
+    from mesh.data.dataset import MaterializedDataset
+
+__all__ = ["DataIterator", "Schema"]
+
+_T = TypeVar("_T")
+
+
+class Schema:
+    """A data set's column `names` and Arrow `types`. Pickled columns have the type `object`."""
+
+    def __init__(self, base_schema: Any) -> None:
+        self.base_schema = base_schema
+        self.names: list[str] = base_schema.names
+        self.types = [
+            object if isinstance(kind, _columns.ObjectType) else kind for kind in base_schema.types
+        ]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schema) and (self.names, self.types) == (other.names, other.types)
+
+    def __repr__(self) -> str:
+        rows = [("Column", "Type"), ("------", "----"), *zip(self.names, self.types, strict=True)]
+        width = max(len(name) for name, _ in rows)
+        return "\n".join(f"{name:{width}}  {kind}" for name, kind in rows)
+
+
+class _Passes(Generic[_T]):
+    """An iterable that starts again each time it is iterated."""
+
+    def __init__(self, start: Callable[[], Iterator[_T]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[_T]:
+        return self._start()
+
+
+class DataIterator:
+    """Rows to read any number of times. It can be pickled, and sent to a task or an actor."""
+
+    def __init__(self, plan: Plan, start: Callable[[], Stream]) -> None:
+        self._plan = plan
+        self._start = start
+
+    def __repr__(self) -> str:
+        return f"DataIterator({self._plan.describe()})"
+
+    def __iter__(self) -> Iterator[Row]:
+        raise TypeError("Iterate over iter_rows() or iter_batches(), not over the DataIterator.")
+
+    def _tables(self) -> Generator[Table, None, None]:
+        with closing(self._start()) as stream:
+            for bundle in stream:
+                if bundle:
+                    yield _blocks.concat([_parts.fetch(part) for part in bundle])
+
+    def iter_rows(self) -> Iterable[Row]:
+        return _Passes(lambda: (row for table in self._tables() for row in _blocks.to_rows(table)))
+
+    def iter_batches(
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = 256,
+        batch_format: str | None = "default",
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+    ) -> Iterable[Any]:
+        """Return batches of `batch_size` rows, or one per block for None.
+
+        Unless `prefetch_batches` is 0, a thread fetches the next block while this one is used.
+        """
+        _blocks.check_batching(batch_size, batch_format)
+        if local_shuffle_buffer_size is not None:
+            _blocks.check_count("local_shuffle_buffer_size", local_shuffle_buffer_size)
+            if batch_size is None:
+                raise ValueError("local_shuffle_buffer_size needs a batch_size.")
+
+        def batches() -> Iterator[Any]:
+            with closing(_ahead(self._tables()) if prefetch_batches else self._tables()) as fetched:
+                tables: Iterable[Table] = fetched
+                if local_shuffle_buffer_size:
+                    tables = _blocks.mixed(tables, local_shuffle_buffer_size, local_shuffle_seed)
+                for table in _blocks.batched(tables, batch_size):
+                    if not drop_last or table.num_rows >= (batch_size or 0):
+                        yield _blocks.to_batch(table, batch_format)
+
+        return _Passes(batches)
+
+    def iter_torch_batches(
+        self,
+        *,
+        dtypes: Any = None,
+        device: Any = "auto",
+        collate_fn: Callable[[dict[str, Any]], Any] | None = None,
+        pin_memory: bool = False,
+        **batching: Any,
+    ) -> Iterable[Any]:
+        """Return dicts of tensors, or what `collate_fn` makes of each numpy batch.
+
+        `batching` is as for `iter_batches`. The device "auto" is a training worker's own device,
+        and the CPU elsewhere.
+        """
+        if collate_fn is not None and (dtypes is not None or device not in ("auto", None)):
+            raise ValueError("With collate_fn, set dtypes and the device inside that function.")
+        batches = self.iter_batches(batch_format="numpy", **batching)
+
+        def tensors() -> Iterator[Any]:
+            target = _training_device() if device == "auto" else device
+            for batch in batches:
+                yield {
+                    name: _tensor(name, values, dtypes, pin_memory).to(target or "cpu")
+                    for name, values in batch.items()
+                }
+
+        return _Passes((lambda: map(collate_fn, batches)) if collate_fn else tensors)
+
+    def materialize(self) -> MaterializedDataset:
+        """Read one pass into the store."""
+        from mesh.data.dataset import MaterializedDataset
+
+        return MaterializedDataset(Plan(Stored(list(self._start()))))
+
+    def schema(self) -> Schema | None:
+        """Return the first block's columns, running just enough to get it."""
+        plan = self._plan if self._plan.stored is not None else self._plan.then(Limit(1))
+        parts = _parts.flatten(_execution.run(plan, beside_training=True))
+        found = next((part for part in parts if part.rows), parts[0] if parts else None)
+        schema = found and _parts.fetch(found).schema
+        return Schema(schema) if schema else None
+
+
+def _ahead(tables: Generator[Table, None, None]) -> Generator[Table, None, None]:
+    """Yield the tables, fetching one ahead on a thread."""
+    wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    fetched: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def fetch() -> None:
+        try:
+            with closing(tables):
+                while wanted.get():
+                    fetched.put(next(tables, None))
+        except BaseException as error:
+            fetched.put(error)
+
+    table = next(tables, None)  # Here, so that passes begin in the order in which they were asked.
+    threading.Thread(target=fetch, name="mesh-data-prefetch", daemon=True).start()
+    try:
+        while table is not None:
+            wanted.put(True)
+            yield table
+            if isinstance(table := fetched.get(), BaseException):
+                raise table
+    finally:
+        wanted.put(False)
+
+
+def _training_device() -> Any:
+    if training := sys.modules.get("mesh.train.torch"):
+        with suppress(RuntimeError):  # Not in a training worker.
+            return training.get_device()
+    return None
+
+
+def _tensor(name: str, values: Any, dtypes: Any, pin_memory: bool) -> Any:
+    import numpy as np
+    import torch
+
+    try:
+        tensor = torch.from_numpy(np.stack(values) if values.dtype == object else values)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"Column {name!r} cannot become a tensor: it must hold numbers, or arrays of one "
+            f"shape. Drop it, or pass a collate_fn."
+        ) from error
+    dtype = dtypes.get(name) if isinstance(dtypes, dict) else dtypes
+    tensor = tensor if dtype is None else tensor.to(dtype)
+    return tensor.pin_memory() if pin_memory else tensor
