@@ -1,0 +1,75 @@
+"""Model serving: deployments that call each other through handles, behind an HTTP proxy."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from mesh.serve._ingress import ingress
+from mesh.serve.api import (
+    RunTarget,
+    delete,
+    deployment,
+    get_app_handle,
+    get_deployment_handle,
+    run,
+    run_many,
+    shutdown,
+    shutdown_async,
+    start,
+    status,
+)
+from mesh.serve.batching import batch
+from mesh.serve.context import get_replica_context
+from mesh.serve.deployment import Application, Deployment
+from mesh.serve.multiplex import get_multiplexed_model_id, multiplexed
+
+if TYPE_CHECKING:
+    from mesh.serve.config import HTTPOptions
+
+__all__ = [
+    "Application",
+    "Deployment",
+    "HTTPOptions",
+    "RunTarget",
+    "batch",
+    "delete",
+    "deployment",
+    "get_app_handle",
+    "get_deployment_handle",
+    "get_multiplexed_model_id",
+    "get_replica_context",
+    "ingress",
+    "multiplexed",
+    "run",
+    "run_many",
+    "shutdown",
+    "shutdown_async",
+    "start",
+    "status",
+]
+
+
+def _look_up(name: str) -> Any:
+    if name == "HTTPOptions":
+        return import_module(f"{__name__}.config").HTTPOptions
+    if name in ("config", "schema"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+class _Package(ModuleType):
+    """Keeps `deployment` the decorator when the module of that name is imported."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (name == "deployment" and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return import_module, (__name__,)
+
+
+if not TYPE_CHECKING:  # A type checker would take every misspelt name for good.
+    __getattr__ = _look_up
+
+sys.modules[__name__].__class__ = _Package

@@ -1,0 +1,41 @@
+"""Serve's limits. `docs/serve.md` lists them for users."""
+
+KIB, MIB = 1 << 10, 1 << 20
+
+# Requests that one caller (a proxy, a replica, a driver) queues for one deployment, unless
+# `max_queued_requests` says otherwise. Further ones get 503, or BackPressureError.
+QUEUED_REQUESTS = 8192
+
+# A request's line and headers together. More gets 431.
+HEAD_BYTES = 64 * KIB
+
+# A request's body, unless `HTTPOptions.max_body_bytes` says otherwise. More gets 413.
+BODY_BYTES = 256 * MIB
+
+# One WebSocket message from a client. A larger one closes the socket with code 1009.
+WEBSOCKET_MESSAGE_BYTES = 16 * MIB
+
+# A body up to this size travels whole, in the request's one call. A larger one is streamed, and
+# this much of it may wait at the replica before its writer is made to wait too.
+WINDOW_BYTES = 1 * MIB
+
+# Bodies that one proxy holds for requests that have no answer yet. Further ones get 503.
+HELD_BODY_BYTES = 256 * MIB
+
+# Connections to one proxy. Requests on further ones get 503, and their connection is closed.
+CONNECTIONS = 16_384
+
+# A client that for this long does not finish its headers, send more of its body, or take more of
+# the response loses its connection, so that it cannot keep memory or a replica's slot.
+STALLED_CLIENT_S = 60.0
+
+# Items that a generator may yield ahead of the handle that reads them. Then it waits.
+STREAM_AHEAD_ITEMS = 1024
+
+# Threads that run one replica's sync methods, if `max_ongoing_requests` is not lower. Further
+# calls wait for one.
+SYNC_THREADS = 32
+
+# The longest that a call which waits for news stays open. It is then made again, so nothing is
+# kept for long for a caller that has died.
+POLL_S = 15.0

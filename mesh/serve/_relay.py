@@ -1,0 +1,103 @@
+"""The proxy's end of an exchange that does not fit in one call: see `_exchange`."""
+
+import asyncio
+from typing import Any
+
+from mesh.serve._limits import STALLED_CLIENT_S
+from mesh.serve._specs import Message
+
+CLOSING_S = 5.0  # A WebSocket's handler has this long to end by itself once the client has left.
+
+
+class RefusedError(Exception):
+    """The client is at fault, or the proxy is full."""
+
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+class Client:
+    """One request's way to and from its client."""
+
+    __slots__ = ("_receive", "_send", "answering", "is_http", "request_id")
+
+    def __init__(self, receive: Any, send: Any, is_http: bool) -> None:
+        self._receive, self._send, self.is_http = receive, send, is_http
+        self.request_id = b""
+        self.answering = False
+
+    async def receive(self) -> Message:
+        """The next piece of the request's body, or the next WebSocket event."""
+        message: Message
+        try:
+            async with asyncio.timeout(STALLED_CLIENT_S if self.is_http else None):
+                message = await self._receive()
+        except TimeoutError:
+            raise RefusedError(408, f"The body stalled for {STALLED_CLIENT_S:g} s.") from None
+        if message["type"] == "http.disconnect":
+            raise RefusedError(400, "The client left.")
+        return message
+
+    async def answer(self, status: int, headers: list[Any], body: bytes) -> None:
+        prefix = "" if self.is_http else "websocket."
+        self.answering = True
+        if self.request_id:
+            headers.append((b"x-request-id", self.request_id))
+        start = {"type": f"{prefix}http.response.start", "status": status, "headers": headers}
+        await self._send(start)
+        await self._send({"type": f"{prefix}http.response.body", "body": body})
+
+    async def forward(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message.get("headers", ()), (b"x-request-id", self.request_id)]
+        if not self.is_http and message["type"].startswith("http."):
+            message["type"] = f"websocket.{message['type']}"
+        self.answering = True
+        await self._send(message)
+
+
+async def relay(actor: Any, name: str, client: Client, push_bytes: int | None) -> bool:
+    """Returns whether the response is complete. With `push_bytes`, up to so many are pushed."""
+    if push_bytes is None:
+        return await _pull(actor, name, client)
+    pulling = asyncio.create_task(_pull(actor, name, client))
+    pushing = asyncio.create_task(_push(actor, name, client, push_bytes))
+    try:
+        await asyncio.wait((pulling, pushing), return_when=asyncio.FIRST_COMPLETED)
+        if not pulling.done():
+            pushing.result()
+        if client.is_http:
+            return await pulling
+        if pulling.done() and not isinstance(pulling.exception(), OSError):
+            return pulling.result()
+        # The client has left. The handler is told, and gets a moment to end by itself.
+        await asyncio.wait((pulling, pushing), timeout=CLOSING_S)
+        if pulling.done() and pulling.exception():
+            await asyncio.sleep(CLOSING_S)
+        return False
+    finally:
+        for task in (pulling, pushing):
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # It no longer matters, and asyncio must not report it.
+
+
+async def _pull(actor: Any, name: str, client: Client) -> bool:
+    ended: bool | None = False
+    while ended is False:
+        messages, ended = await actor.pull.remote(name)
+        for message in messages:
+            await client.forward(message)
+    return bool(ended)
+
+
+async def _push(actor: Any, name: str, client: Client, limit_bytes: int) -> None:
+    received = 0
+    while True:
+        message = await client.receive()
+        received += len(message.get("body", b""))
+        if received > limit_bytes:
+            raise RefusedError(413, f"The request's body exceeds {limit_bytes} bytes.")
+        await actor.push.remote(name, message)
+        if message["type"] == "websocket.disconnect" or message.get("more_body") is False:
+            return

@@ -1,0 +1,287 @@
+"""Chooses a replica for each request, and queues those that no replica has room for.
+
+A process has one router per deployment, however many handles it makes. The router sends a replica
+at most `max_ongoing_requests` at once, which is all that is needed while it is the only caller.
+The replica keeps that limit across callers by refusing what it has no slot for:
+
+1. A request goes to the replica with the fewest of this router's requests, and may not wait there.
+2. A replica that refuses is taken to be full for a moment, and the request goes to the next.
+3. When all are taken to be full, the request waits at one, but only for so long, since another
+   may come free first. Replicas serve the oldest waiter, so moving costs a request nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import random
+from collections import OrderedDict
+from contextvars import Context
+from functools import partial
+from itertools import islice
+from time import monotonic
+from typing import Any
+
+import mesh
+from mesh._lowlevel import on_ready
+from mesh.exceptions import ActorDiedError, ActorError, TaskError
+from mesh.serve._call import Call, Kind
+from mesh.serve._limits import QUEUED_REQUESTS, STREAM_AHEAD_ITEMS
+from mesh.serve._specs import DeploymentID, Refusal, ReplicaEntry, Table
+from mesh.serve.exceptions import BackPressureError, DeploymentUnavailableError
+
+FULL_FOR_S = 0.1  # After a refusal, others are preferred for this long.
+UNREACHABLE_FOR_S = 1.0  # After a broken link, a replica gets nothing for this long.
+PATIENCE_S = 0.25  # A request waits at a full replica for this long before it is routed again.
+MODEL_PATIENCE_S = 1.0  # It waits this long for a replica that has its model, then takes any.
+LOOK_AHEAD = 64  # Queued requests that wait for their model, past which none is overtaken.
+RECHECK_S = 0.05
+
+_NO_TABLE = Table((), 0, QUEUED_REQUESTS, {}, 0.0, "")
+
+
+class Target:
+    """A replica, as one router sees it."""
+
+    __slots__ = ("actor", "actor_id", "full_until", "id", "load", "methods", "models", "shut_until")
+
+    def __init__(self, entry: ReplicaEntry) -> None:
+        self.id, self.actor_id, self.actor = entry.id, entry.actor_id, entry.actor
+        self.models: set[str] = set()
+        self.load = 0
+        self.full_until = self.shut_until = 0.0
+        actor = entry.actor
+        stream = actor.stream.options(_generator_backpressure_num_objects=STREAM_AHEAD_ITEMS)
+        self.methods = (None, actor.call, stream, actor.http, actor.call)  # By `Kind`'s value.
+
+
+class Router:
+    def __init__(self, deployment: DeploymentID, loop: asyncio.AbstractEventLoop) -> None:
+        self.deployment, self.loop = deployment, loop
+        self.table = _NO_TABLE
+        self.wanted = asyncio.Event()  # Set when a request finds no replica at all.
+        self._targets: list[Target] = []
+        self._queue: OrderedDict[Call, None] = OrderedDict()
+        self._openings: set[asyncio.Task[None]] = set()
+        self._recheck: asyncio.TimerHandle | None = None
+        self._requests = 0  # Queued, or at a replica.
+        self._request_seconds = 0.0
+        self._counted_at = self._measured_at = monotonic()
+
+    def update(self, table: Table) -> None:
+        known = {target.id: target for target in self._targets}
+        self._targets = [known.get(entry.id) or Target(entry) for entry in table.replicas]
+        for target, entry in zip(self._targets, table.replicas, strict=True):
+            # While it has requests, it may be loading models that the table does not show yet.
+            target.models = {*entry.models, *(target.models if target.load else ())}
+        random.shuffle(self._targets)  # Or every router would break ties the same way.
+        self.table = table
+        self._pump()
+        while self._queue and (error := self._refusal(len(self._queue) - 1)):
+            call = self._queue.popitem()[0]
+            self._count(-1)
+            call.finish(None, error)
+        if self._queue and not self._targets:
+            self.wanted.set()
+
+    def abandon(self, reason: str) -> None:
+        """Fails what is queued, and whatever comes later."""
+        self.update(_NO_TABLE._replace(unavailable=reason))
+
+    def has_replicas(self) -> bool:
+        return any(target.shut_until < math.inf for target in self._targets)
+
+    def measure_load(self) -> float:
+        """The mean number of requests since the last time of asking."""
+        now = self._count(0)
+        seconds, self._measured_at = now - self._measured_at, now
+        total, self._request_seconds = self._request_seconds, 0.0
+        return total / seconds if self._targets and seconds > 0 else self._requests
+
+    def submit(self, call: Call) -> None:
+        call.born = now = self._count(1)
+        if not self._queue and (target := self._choose(call, now)):
+            self._send(call, target, now)
+        elif error := self._refusal(len(self._queue)):
+            self._count(-1)
+            call.finish(None, error)
+        else:
+            self._queue[call] = None
+            if not self._targets:
+                self.wanted.set()
+            elif call.model_id or len(self._queue) == 1:
+                self._pump()
+
+    def withdraw(self, call: Call) -> None:
+        if call in self._queue:
+            del self._queue[call]
+            self._count(-1)
+
+    def release(self, call: Call) -> None:
+        """The call takes no more room at its replica."""
+        if call.target is not None:
+            call.target.load -= 1
+            call.target = None
+            call.leave_parent()
+            self._count(-1)
+            if self._queue:
+                self._pump()
+
+    def _count(self, change: int) -> float:
+        now = monotonic()
+        self._request_seconds += self._requests * (now - self._counted_at)
+        self._counted_at = now
+        self._requests += change
+        return now
+
+    def _refusal(self, queued: int) -> Exception | None:
+        table = self.table
+        if table.unavailable:
+            return DeploymentUnavailableError(self.deployment, table.unavailable)
+        if 0 <= table.max_queued_requests <= queued:
+            return BackPressureError(queued, table.max_queued_requests, **table.backpressure)
+        return None
+
+    def _choose(self, call: Call, now: float) -> Target | None:
+        targets, limit = self._targets, self.table.max_ongoing_requests
+        if call.model_id:
+            targets = self._for_model(call, now)
+        best, least = None, 2 * limit
+        for target in targets:
+            if target.load < limit and target.shut_until <= now:
+                score = target.load + limit if target.full_until > now else target.load
+                if score < least:
+                    best, least = target, score
+        if best is not None and len(targets) > 1 and best is targets[0]:
+            targets.append(targets.pop(0))  # Ties go round.
+        return best
+
+    def _for_model(self, call: Call, now: float) -> list[Target]:
+        usable = [target for target in self._targets if target.shut_until <= now]
+        holders = [target for target in usable if call.model_id in target.models]
+        limit = self.table.max_ongoing_requests
+        if holders and now - call.born < MODEL_PATIENCE_S:
+            return holders
+        free = [target for target in usable if target.load < limit]
+        fewest = min((len(target.models) for target in free), default=0)
+        return [target for target in free if target in holders and target.full_until <= now] or [
+            target for target in free if len(target.models) == fewest
+        ]
+
+    def _pump(self) -> None:
+        now, queue, skipped = monotonic(), self._queue, 0
+        while skipped < min(len(queue), LOOK_AHEAD):
+            call = next(islice(queue, skipped, None))
+            if target := self._choose(call, now):
+                del queue[call]
+                self._send(call, target, now)
+            elif call.model_id and self._has_room():
+                skipped += 1
+            else:
+                break
+        if queue and self._recheck is None and self._has_room():
+            # Time alone may let a request go, so no answer can be counted on to pump again.
+            self._recheck = self.loop.call_later(RECHECK_S, self._pump_again)
+
+    def _pump_again(self) -> None:
+        self._recheck = None
+        self._pump()
+
+    def _has_room(self) -> bool:
+        limit = self.table.max_ongoing_requests
+        return any(each.load < limit and each.shut_until < math.inf for each in self._targets)
+
+    def _send(self, call: Call, target: Target, now: float) -> None:
+        if call.kind is Kind.REF:
+            patience = math.inf  # Its ref is handed out now, so there can be no second attempt.
+        elif target.full_until > now or len(self._targets) == 1:
+            patience = PATIENCE_S
+        else:
+            patience = 0.0
+        header = (call.method, call.request_id, call.model_id, patience, now - call.born)
+        remote = target.methods[call.kind._value_].remote
+        try:
+            # Whichever request is running now is not this one's parent, and must not cancel it.
+            call.ref = Context().run(remote, header, *call.args, **call.kwargs)
+        except Exception as error:
+            self._count(-1)
+            call.finish(None, error)
+            return
+        call.target = target
+        target.load += 1
+        if call.model_id:
+            target.models.add(call.model_id)
+        if call.kind is Kind.STREAM:
+            opening = self.loop.create_task(self._open_stream(call), context=Context())
+            self._openings.add(opening)
+            opening.add_done_callback(self._openings.discard)
+            return
+        on_ready(call.ref, partial(self._on_answer, call))
+        if call.kind is Kind.REF:
+            call.finish(call.ref)
+
+    def _on_answer(self, call: Call, ref: Any) -> None:
+        try:
+            value = mesh.get(ref)
+        except Exception as error:
+            self._on_error(call, error)
+            return
+        if type(value) is Refusal:
+            self._on_refusal(call, value)
+        elif value is None and call.kind is Kind.HTTP and not call.done:
+            call.finish(None)  # The proxy releases it, when the exchange is over.
+        else:
+            self.release(call)
+            call.finish(value)
+
+    async def _open_stream(self, call: Call) -> None:
+        stream = call.ref
+        try:
+            verdict = await (await anext(stream))
+        except Exception as error:
+            self._on_error(call, error)
+            return
+        if type(verdict) is Refusal:
+            self._on_refusal(call, verdict)
+        else:
+            call.finish(stream)
+            on_ready(stream.completed(), lambda _: self.release(call))
+
+    def _on_refusal(self, call: Call, refusal: Refusal) -> None:
+        assert call.target is not None
+        if refusal is Refusal.CLOSED:
+            call.target.shut_until = math.inf
+        else:
+            call.target.full_until = monotonic() + FULL_FOR_S
+        self._try_again(call)
+
+    def _on_error(self, call: Call, error: Exception) -> None:
+        target = call.target
+        assert target is not None
+        if (
+            isinstance(error, ActorError)
+            and not isinstance(error, TaskError)
+            and error.actor_id == target.actor_id
+        ):
+            dead = isinstance(error, ActorDiedError)
+            target.shut_until = math.inf if dead else monotonic() + UNREACHABLE_FOR_S
+            if not error.call_started:
+                self._try_again(call)
+                return
+        self.release(call)
+        call.finish(None, error)
+
+    def _try_again(self, call: Call) -> None:
+        assert call.target is not None
+        if call.done:
+            self.release(call)
+            return
+        call.target.load -= 1
+        call.target = call.ref = None
+        if self.table.unavailable:
+            self._count(-1)
+            call.finish(None, self._refusal(0))
+            return
+        self._queue[call] = None
+        self._queue.move_to_end(call, last=False)
+        self._pump()

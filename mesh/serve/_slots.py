@@ -1,0 +1,63 @@
+"""`max_ongoing_requests`, kept at the replica and so across all of its callers."""
+
+import asyncio
+import heapq
+import itertools
+import math
+from time import monotonic
+
+
+class Slots:
+    def __init__(self, limit: int) -> None:
+        self.limit, self.used = limit, 0
+        self.freed_at = monotonic()
+        self._waiters: list[tuple[float, int, asyncio.Future[bool]]] = []  # The oldest first.
+        self._numbers = itertools.count()
+
+    def take(self) -> bool:
+        if self.used < self.limit:
+            self.used += 1
+            return True
+        return False
+
+    async def wait(self, patience_s: float, waited_s: float) -> bool:
+        """Whether a slot came in time. The request has already waited `waited_s` elsewhere."""
+        if not patience_s:
+            return False
+        self._hand_out()  # Also forgets those that gave up.
+        loop = asyncio.get_running_loop()
+        granted: asyncio.Future[bool] = loop.create_future()
+        heapq.heappush(self._waiters, (monotonic() - waited_s, next(self._numbers), granted))
+        timer = None if patience_s == math.inf else loop.call_later(patience_s, _give_up, granted)
+        try:
+            return await granted
+        except asyncio.CancelledError:
+            if not granted.cancelled() and granted.result():
+                self.release()
+            raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def release(self) -> None:
+        self.used -= 1
+        self.freed_at = monotonic()
+        if self._waiters:
+            self._hand_out()
+
+    def resize(self, limit: int) -> None:
+        self.limit = limit
+        self._hand_out()
+
+    def _hand_out(self) -> None:
+        waiters = self._waiters
+        while waiters and (waiters[0][2].done() or self.used < self.limit):
+            granted = heapq.heappop(waiters)[2]
+            if not granted.done():
+                self.used += 1
+                granted.set_result(True)
+
+
+def _give_up(granted: asyncio.Future[bool]) -> None:
+    if not granted.done():
+        granted.set_result(False)

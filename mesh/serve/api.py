@@ -1,0 +1,185 @@
+"""Serve's functions. What needs pydantic is imported late, since replicas import this too."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import mesh
+from mesh.serve import _home, _status, context
+from mesh.serve._specs import UNSET, DeploymentID, legacy_handles
+from mesh.serve.deployment import Application, Deployment
+from mesh.serve.exceptions import ServeError
+from mesh.serve.handle import DeploymentHandle
+
+__all__ = [
+    "RunTarget",
+    "delete",
+    "deployment",
+    "get_app_handle",
+    "get_deployment_handle",
+    "run",
+    "run_many",
+    "shutdown",
+    "shutdown_async",
+    "start",
+    "status",
+]
+
+
+def deployment(_func_or_class: Any = None, **options: Any) -> Any:
+    """Make a class or a function a `Deployment`. `schema.DeploymentSchema` lists the options."""
+
+    def decorate(definition: Any) -> Deployment:
+        if not (inspect.isclass(definition) or inspect.isfunction(definition)):
+            raise TypeError(f"@serve.deployment goes on a class or a function, not {definition!r}.")
+        name = options.get("name") or definition.__name__
+        return Deployment(definition, {}).options(**options | {"name": name})
+
+    return decorate if _func_or_class is None else decorate(_func_or_class)
+
+
+def start(
+    proxy_location: Any = None,
+    http_options: Any = None,
+    grpc_options: Any = None,
+    logging_config: Any = None,
+    *,
+    detached: bool = True,
+    **others: Any,
+) -> None:
+    """Start Serve with these options. `run` starts it with the defaults, if need be.
+
+    Serve outlives the program that starts it, until `shutdown` or the end of the cluster.
+    """
+    from mesh.serve import _client
+
+    _refuse("serve.start", {"grpc_options": grpc_options, "detached=False": not detached} | others)
+    _client.start(proxy_location, http_options, logging_config)
+
+
+@dataclass(frozen=True)
+class RunTarget:
+    """The arguments of `run`, for `run_many`."""
+
+    target: Application
+    name: str = "default"
+    route_prefix: str | None = UNSET
+    logging_config: Any = None
+
+
+def run(
+    target: Application,
+    blocking: bool = False,
+    name: str = "default",
+    route_prefix: str | None = UNSET,
+    logging_config: Any = None,
+    **others: Any,
+) -> DeploymentHandle[Any]:
+    """Deploy or update an application, and return a handle to its ingress once it runs.
+
+    `route_prefix` is "/" unless the ingress has its own; None keeps it off HTTP. If it fails to
+    start, this raises RuntimeError, and the version before it stays in service. With `blocking`,
+    this returns only at Ctrl-C.
+    """
+    if address := {key: others.pop(key) for key in ("host", "port") if key in others}:
+        start(http_options=address)  # The older way of choosing it.
+    _refuse("serve.run", others)
+    return run_many([RunTarget(target, name, route_prefix, logging_config)], blocking)[0]
+
+
+def run_many(
+    targets: Sequence[RunTarget],
+    blocking: bool = False,
+    wait_for_ingress_deployment_creation: bool = True,
+    wait_for_applications_running: bool = True,
+) -> list[DeploymentHandle[Any]]:
+    """As `run`, for several applications at once."""
+    from mesh.serve import _building, _client
+
+    if not mesh.is_initialized():
+        mesh.init()
+    built = [_building.build(t.target, t.name, t.route_prefix, t.logging_config) for t in targets]
+    controller = _client.start()
+    _client.deploy(controller, built)
+    ingresses = [DeploymentID(each.spec.ingress, each.spec.name) for each in built]
+    for ingress in ingresses:
+        if wait_for_applications_running:
+            _client.wait_until_running(controller, ingress.app_name)
+        _client.refresh(ingress)
+    if blocking:
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
+    return [DeploymentHandle(each, legacy=legacy_handles()) for each in ingresses]
+
+
+def delete(name: str, _blocking: bool = True) -> None:
+    """Delete an application, letting its running requests finish. An unknown name is no error."""
+    if (controller := _controller()) is not None:
+        mesh.get(controller.delete.remote(name, _blocking))
+
+
+def status() -> _status.ServeStatus:
+    """Return the state of every proxy, application and deployment."""
+    controller = _controller()
+    if controller is None:
+        return _status.ServeStatus()
+    return _status.from_report(mesh.get(controller.report.remote()))
+
+
+def shutdown() -> None:
+    """Delete every application, and stop the proxies and the controller."""
+    from mesh.serve import _client
+
+    if (controller := _controller()) is not None:
+        _client.close(controller)
+
+
+async def shutdown_async() -> None:
+    await asyncio.to_thread(shutdown)
+
+
+def get_app_handle(name: str) -> DeploymentHandle[Any]:
+    """Return a handle to an application's ingress."""
+    controller = _controller()
+    ingress = None if controller is None else mesh.get(controller.ingress.remote(name))
+    if ingress is None:
+        raise ServeError(f"Application {name!r} does not exist.")
+    return DeploymentHandle(DeploymentID(ingress, name), legacy=legacy_handles())
+
+
+def get_deployment_handle(
+    deployment_name: str, app_name: str | None = None, _check_exists: bool = True
+) -> DeploymentHandle[Any]:
+    """Return a handle to any deployment. In a replica, `app_name` defaults to its own."""
+    if app_name is None:
+        if context._current is None:
+            raise ServeError("Outside a deployment, get_deployment_handle needs an app_name.")
+        app_name = context._current.app_name
+    id = DeploymentID(deployment_name, app_name)
+    router = _home.current.routers.get(id) if _home.current else None
+    if _check_exists and not (router and router.has_replicas()):
+        controller = _controller()
+        if controller is None or mesh.get(controller.table.remote(id, None))[1] is None:
+            raise KeyError(f"{id} does not exist.")
+    return DeploymentHandle(id, legacy=legacy_handles())
+
+
+def _controller() -> Any | None:
+    if not mesh.is_initialized():
+        try:
+            mesh.init(address="auto")
+        except ConnectionError:
+            return None
+    return _home.find_controller()
+
+
+def _refuse(function: str, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if value:
+            raise TypeError(f"mesh's {function} does not have the option {name}.")

@@ -1,0 +1,188 @@
+"""The options of a deployment, the config file, and the status."""
+
+import enum
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from mesh.serve._checks import Options
+from mesh.serve._limits import QUEUED_REQUESTS
+from mesh.serve._specs import check_route_prefix
+from mesh.serve._status import (
+    ApplicationStatus,
+    ApplicationStatusOverview,
+    DeploymentStatus,
+    DeploymentStatusOverview,
+    DeploymentStatusTrigger,
+    ProxyStatus,
+    ReplicaState,
+    ServeStatus,
+)
+from mesh.serve.config import AutoscalingConfig, BackpressureConfig, HTTPOptions, ProxyLocation
+
+__all__ = [
+    "ApplicationStatus",
+    "ApplicationStatusOverview",
+    "DeploymentSchema",
+    "DeploymentStatus",
+    "DeploymentStatusOverview",
+    "DeploymentStatusTrigger",
+    "EncodingType",
+    "LoggingConfig",
+    "ProxyStatus",
+    "RayActorOptionsSchema",
+    "ReplicaState",
+    "ServeApplicationSchema",
+    "ServeDeploySchema",
+    "ServeStatus",
+]
+
+_Name = Annotated[str, Field(min_length=1)]
+_RoutePrefix = Annotated[str | None, AfterValidator(check_route_prefix)]
+# What `num_replicas="auto"` means, beside whatever `autoscaling_config` sets.
+_AUTO = {"min_replicas": 1, "max_replicas": 100}
+
+
+class EncodingType(enum.StrEnum):
+    TEXT = "TEXT"
+    JSON = "JSON"
+
+
+class LoggingConfig(Options):
+    encoding: EncodingType = EncodingType.TEXT
+    log_level: int | str = "INFO"
+    logs_dir: str | None = None
+    enable_access_log: bool = True
+    additional_log_standard_attrs: list[str] = Field(default_factory=list)
+
+    @field_validator("log_level")
+    @classmethod
+    def _check_level(cls, level: int | str) -> int | str:
+        if isinstance(level, str) and level not in logging.getLevelNamesMapping():
+            raise ValueError(f"{level!r} is none of DEBUG, INFO, WARNING, ERROR and CRITICAL")
+        return level
+
+
+class RayActorOptionsSchema(Options):
+    num_cpus: NonNegativeFloat | None = None  # 1, unless given.
+    num_gpus: NonNegativeFloat | None = None
+    memory: NonNegativeFloat | None = None
+    resources: dict[str, NonNegativeFloat] | None = None
+    accelerator_type: str | None = None
+    label_selector: dict[str, str] | None = None
+    fallback_strategy: list[dict[str, Any]] | None = None
+    runtime_env: Annotated[Any, AfterValidator(lambda env: env and dict(env))] = None
+
+
+class DeploymentSchema(Options):
+    """The options of `@serve.deployment`, and of a deployment in a config file."""
+
+    _renamed: ClassVar = {"max_concurrent_queries": "max_ongoing_requests"}
+    _lacking: ClassVar = (
+        "deployment_actors",
+        "gang_scheduling_config",
+        "max_surge_percent",
+        "placement_group_bundle_label_selector",
+        "request_router_config",
+    )
+
+    name: _Name
+    version: str | None = None
+    route_prefix: _RoutePrefix = "/"
+    num_replicas: Any = None
+    autoscaling_config: AutoscalingConfig | None = None
+    ray_actor_options: RayActorOptionsSchema | None = None
+    placement_group_bundles: list[dict[str, NonNegativeFloat]] | None = Field(None, min_length=1)
+    placement_group_strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] | None = (
+        None
+    )
+    max_replicas_per_node: PositiveInt | None = None
+    user_config: Any = None
+    max_ongoing_requests: PositiveInt = 5
+    max_queued_requests: Annotated[int, Field(ge=-1)] = QUEUED_REQUESTS
+    backpressure_config: BackpressureConfig | None = None
+    graceful_shutdown_wait_loop_s: NonNegativeFloat = 2.0
+    graceful_shutdown_timeout_s: NonNegativeFloat = 20.0
+    health_check_period_s: PositiveFloat = 10.0
+    health_check_timeout_s: PositiveFloat = 30.0
+    max_constructor_retry_count: PositiveInt = 20
+    rolling_update_percentage: Annotated[float, Field(gt=0, le=1)] = 0.2
+    logging_config: LoggingConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_auto(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("num_replicas") != "auto":
+            return given
+        scaling = given.get("autoscaling_config") or {}
+        if isinstance(scaling, AutoscalingConfig):
+            scaling = scaling.model_dump(exclude_unset=True)
+        return given | {"autoscaling_config": _AUTO | scaling} if type(scaling) is dict else given
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        count = self.num_replicas
+        if count not in (None, "auto") and (type(count) is not int or count < 1):
+            raise ValueError(f"num_replicas must be 'auto' or an int of at least 1, not {count!r}")
+        if type(count) is int and self.autoscaling_config is not None:
+            raise ValueError("num_replicas and autoscaling_config exclude each other")
+        if self.max_queued_requests == 0:
+            raise ValueError("max_queued_requests must be positive, or -1 for no limit")
+        if self.placement_group_strategy and not self.placement_group_bundles:
+            raise ValueError("placement_group_strategy needs placement_group_bundles")
+        if self.placement_group_bundles and self.max_replicas_per_node:
+            raise ValueError("placement_group_bundles and max_replicas_per_node exclude each other")
+        return self
+
+
+class ServeApplicationSchema(Options):
+    _lacking: ClassVar = ("autoscaling_policy", "external_scaler_enabled", "host", "port")
+
+    name: _Name = "default"
+    import_path: _Name
+    route_prefix: _RoutePrefix = "/"
+    args: dict[str, Any] = Field(default_factory=dict)
+    runtime_env: dict[str, Any] = Field(default_factory=dict)
+    deployments: list[DeploymentSchema] = Field(default_factory=list)
+    logging_config: LoggingConfig | None = None
+
+    @model_validator(mode="after")
+    def _check_distinct(self) -> Self:
+        _distinct("deployment", (each.name for each in self.deployments))
+        return self
+
+
+class ServeDeploySchema(Options):
+    """A whole config file."""
+
+    _lacking: ClassVar = ("controller_options", "target_capacity", "tracing_config")
+
+    applications: list[ServeApplicationSchema]
+    proxy_location: ProxyLocation | None = None
+    http_options: HTTPOptions | None = None
+    grpc_options: dict[str, Any] | None = None  # Generated files have it, even when it is unused.
+    logging_config: LoggingConfig | None = None
+
+    @model_validator(mode="after")
+    def _check_applications(self) -> Self:
+        if (self.grpc_options or {}).get("grpc_servicer_functions"):
+            raise ValueError("mesh lacks Ray Serve's gRPC proxy (grpc_servicer_functions)")
+        _distinct("application", (each.name for each in self.applications))
+        return self
+
+
+def _distinct(what: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"{what} {name!r} is listed {count} times")
