@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import faulthandler
-import functools
 import gc
 import importlib
 import io
@@ -73,8 +72,8 @@ class _Pipe(io.FileIO):
         return False
 
 
-def set_up(plan_file: int, stdout: int, stderr: int) -> Callable[[], int]:
-    """Takes over the descriptors. What it returns serves the job, and gives the exit code."""
+def run(plan_file: int, stdout: int, stderr: int, on_set_up: Callable[[], None]) -> int:
+    """Takes over the descriptors, and returns the exit code. No SetupError follows `on_set_up`."""
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
     plan = unpack(Plan, os.pread(plan_file, os.fstat(plan_file).st_size, 0))
@@ -89,9 +88,13 @@ def set_up(plan_file: int, stdout: int, stderr: int) -> Callable[[], int]:
     _enter(plan)
     if plan.as_ray:
         importlib.import_module("mesh.as_ray")
-    if plan.setup_hook:
-        _run_hook(plan.setup_hook)
-    return functools.partial(_serve, plan)
+
+    def set_up() -> None:
+        if plan.setup_hook:
+            _run_hook(plan.setup_hook)
+        on_set_up()
+
+    return _serve(plan, set_up)
 
 
 def _enter(plan: Plan) -> None:
@@ -123,11 +126,13 @@ def _run_hook(hook: str) -> None:
         raise SetupError(f"The worker_process_setup_hook failed:\n{''.join(lines)}") from None
 
 
-def _serve(plan: Plan) -> int:
+def _serve(plan: Plan, set_up: Callable[[], None]) -> int:
     from mesh._core.worker import serve
 
     try:
-        return serve(plan.run_directory, plan.worker, plan.job, plan.environment, plan.devices)
+        return serve(
+            plan.run_directory, plan.worker, plan.job, plan.environment, plan.devices, set_up
+        )
     except SystemExit as leaving:
         return leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
     finally:

@@ -6,11 +6,11 @@ import time
 
 import psutil
 import pytest
-from tests.support import until
 
 import mesh
 from mesh.exceptions import ActorDiedError, OutOfMemoryError
 from mesh_daemons.pool.hardware import Hardware
+from tests.support import until
 
 
 @mesh.remote

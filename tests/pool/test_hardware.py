@@ -8,8 +8,10 @@ from mesh_daemons.pool.hardware import Hardware, visible
 MEMINFO = "MemTotal:  1000 kB\nMemFree:  100 kB\nMemAvailable:  600 kB\n"
 
 
-def test_this_machine():
+def test_this_machine(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, 5,-1,6")
     report = Hardware().measure()
+    assert report.visible_devices == ("4", "5")
     assert 0 < report.cpus <= len(os.sched_getaffinity(0))
     assert 0 < report.memory_used < report.memory <= psutil.virtual_memory().total
 

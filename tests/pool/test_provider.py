@@ -13,11 +13,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from tests.support import require, until
 
 from mesh._environments.packages import CHUNK_BYTES
 from mesh_daemons.pool.cache import Cache
 from mesh_daemons.worker import SetupError
+from tests.support import require, until
 
 
 @pytest.fixture

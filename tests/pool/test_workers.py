@@ -13,12 +13,12 @@ import time
 
 import psutil
 import pytest
-from tests.support import until
 
 import mesh
 from mesh._wire import addresses
 from mesh._wire.client import Client
 from mesh.exceptions import ActorDiedError, RuntimeEnvSetupError, WorkerCrashedError
+from tests.support import until
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -136,9 +136,10 @@ def test_py_executable():
 
 def test_the_setup_hook():
     def mark():
-        os.environ["MARK"] = "set"
+        os.environ["MARK"] = mesh.get_runtime_context().get_job_id()
 
-    assert within(lambda: os.environ["MARK"], worker_process_setup_hook=mark) == "set"
+    job = mesh.get_runtime_context().get_job_id()
+    assert within(lambda: os.environ["MARK"], worker_process_setup_hook=mark) == job
     with pytest.raises(RuntimeEnvSetupError, match="ZeroDivisionError"):
         within(int, worker_process_setup_hook=lambda: 1 / 0)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from mesh._wire.pool import PoolReport
 
 _NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # The second is WSL's.
+_DEVICE = re.compile(r"\d+|(GPU|MIG)-.+")
 # The files with a cgroup's limit and use, and the prefix of its statistics, in v2 and in v1.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
@@ -23,14 +24,16 @@ class Hardware:
         self._cpu_groups = list(_cgroups(proc, "cpu"))
         self._memory_groups = list(_cgroups(proc, "memory"))
         names = _nvidia_names() if any(map(os.path.exists, _NVIDIA_DEVICES)) else []
-        self._devices, self._accelerator = visible(names, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._devices, self._accelerator = visible(names, chosen)
+        self._listed = tuple(itertools.takewhile(_DEVICE.fullmatch, _entries(chosen or "")))
         self._cpus = min([float(len(os.sched_getaffinity(0))), *self._cpu_quotas()])
         self._memory = (0, 0)
 
     def measure(self) -> PoolReport:
         with contextlib.suppress(KeyError, ValueError):  # Out of descriptors: keep the last.
             self._memory = min(self._memories())
-        return PoolReport(self._cpus, *self._memory, self._devices, self._accelerator)
+        return PoolReport(self._cpus, *self._memory, self._devices, self._accelerator, self._listed)
 
     def _cpu_quotas(self) -> Iterator[float]:
         for group in self._cpu_groups:
@@ -90,8 +93,7 @@ def visible(names: Sequence[str], chosen: str | None) -> tuple[tuple[str, ...], 
     devices = [str(index) for index in range(len(names))]
     if chosen is not None:
         # As CUDA reads the list: it ends at the first entry that names no device.
-        entries = (entry.strip() for entry in chosen.split(","))
-        known = set(devices)
+        entries, known = _entries(chosen), set(devices)
         devices = list(
             itertools.takewhile(lambda e: e in known or e.startswith(("GPU-", "MIG-")), entries)
         )
@@ -100,6 +102,10 @@ def visible(names: Sequence[str], chosen: str | None) -> tuple[tuple[str, ...], 
     name = names[int(devices[0]) if devices[0].isdecimal() else 0]
     model = re.match(r"\w+\s+([A-Z0-9]+)", name)  # "NVIDIA A100-SXM4-40GB", "Tesla T4".
     return tuple(devices), model[1] if model else ""
+
+
+def _entries(chosen: str) -> list[str]:
+    return [entry.strip() for entry in chosen.split(",")]
 
 
 def _nvidia_names() -> list[str]:

@@ -98,15 +98,9 @@ class _Template:
             os.close(signal.set_wakeup_fd(-1))
             os.close(self._signals)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            with self._pool:
-                try:
-                    serve = worker.set_up(plan, stdout, stderr)
-                except worker.SetupError as error:
-                    self._tell(SETUP_FAILED, name, str(error)[-PACKET_BYTES // 8 :])
-                    raise SystemExit from None
-            code = serve()
-        except SystemExit:
-            pass
+            code = worker.run(plan, stdout, stderr, self._pool.close)
+        except worker.SetupError as error:
+            self._tell(SETUP_FAILED, name, str(error)[-PACKET_BYTES // 8 :])
         except BaseException:
             traceback.print_exc()
         finally:
