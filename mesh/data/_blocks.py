@@ -45,8 +45,10 @@ def to_rows(table: Table) -> Iterator[Row]:
 
 
 def from_batch(batch: object) -> Table:
-    if isinstance(batch, pa.Table | pa.RecordBatch):
-        return pa.table(batch)
+    if isinstance(batch, pa.Table):
+        return batch
+    if isinstance(batch, pa.RecordBatch):
+        return pa.Table.from_batches([batch])
     if "pandas" in sys.modules and isinstance(batch, sys.modules["pandas"].DataFrame):
         return from_pandas(batch)
     if not isinstance(batch, Mapping):

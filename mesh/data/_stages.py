@@ -61,12 +61,18 @@ def _in_order(started: Iterable[Any], width: int) -> Stream:
                     mesh.cancel(task)
 
 
+def _chain(steps: Sequence[Map]) -> Any:
+    """Store the steps inside a function, so that arrays which they captured arrive writable."""
+    prepares = [step.prepare for step in steps]
+    return mesh.put(lambda: [prepare() for prepare in prepares])
+
+
 def _name(steps: Sequence[Read | Map]) -> str:
     return " -> ".join(step.name for step in steps)
 
 
 def read(source: Read, readers: list[Reader], steps: list[Map], placement: Placement) -> Stream:
-    name, chain = _name([source, *steps]), mesh.put([step.prepare for step in steps])
+    name, chain = _name([source, *steps]), _chain(steps)
     size = placement.block_bytes
     started = (
         _start(_workers.read, name, placement.place(source.options), chain, size, reader)
@@ -76,7 +82,7 @@ def read(source: Read, readers: list[Reader], steps: list[Map], placement: Place
 
 
 def tasks(inputs: Iterable[Bundle], steps: list[Map], width: int, placement: Placement) -> Stream:
-    name, chain = _name(steps), mesh.put([step.prepare for step in steps])
+    name, chain = _name(steps), _chain(steps)
 
     def start(bundle: Bundle) -> Any:
         options = placement.place(steps[0].options, bundle[0].node)
@@ -92,7 +98,7 @@ class _Pool:
     def __init__(self, steps: list[Map], compute: ActorPoolStrategy, placement: Placement) -> None:
         restarts = dict.fromkeys(("max_restarts", "max_task_retries"), _limits.ACTOR_RESTARTS)
         self._options = restarts | dict(steps[0].options)
-        self._chain = mesh.put([step.prepare for step in steps])
+        self._chain = _chain(steps)
         self._placement = placement
         self._most = compute.max_size or placement.width(self._options)
         self._depth = compute.max_tasks_in_flight_per_actor or _limits.CALLS_PER_ACTOR

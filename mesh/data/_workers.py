@@ -13,7 +13,7 @@ from mesh.data._blocks import Table
 from mesh.data._plan import Reader, Transform
 
 Spans = Sequence[tuple[int, int]]
-Chain = Sequence[Callable[[], Transform]]
+Chain = Callable[[], list[Transform]]
 
 
 def _emit(transforms: Iterable[Transform], tables: Iterable[Table], size: int) -> Iterator[Any]:
@@ -26,19 +26,19 @@ def _emit(transforms: Iterable[Transform], tables: Iterable[Table], size: int) -
 
 
 def read(chain: Chain, block_bytes: int, reader: Reader) -> Iterator[Any]:
-    yield from _emit([prepare() for prepare in chain], reader(), block_bytes)
+    yield from _emit(chain(), reader(), block_bytes)
 
 
 def transform(chain: Chain, block_bytes: int, spans: Spans, *tables: Table) -> Iterator[Any]:
     joined = _parts.from_arguments(spans, tables)
-    yield from _emit([prepare() for prepare in chain], [joined], block_bytes)
+    yield from _emit(chain(), [joined], block_bytes)
 
 
 class Transformer:
     """One actor of a pool."""
 
     def __init__(self, chain: Chain, block_bytes: int) -> None:
-        self._transforms = [prepare() for prepare in chain]
+        self._transforms = chain()
         self._block_bytes = block_bytes
 
     def ready(self) -> None:
