@@ -5,7 +5,9 @@ import mmap
 import os
 from typing import cast
 
-from mesh_store.limits import MEMORY_SHARE
+from mesh_store.limits import GRANULE_BYTES, MEMORY_SHARE
+
+_MADV_POPULATE_READ = 22  # Maps many pages at once. Older kernels refuse it, and take the faults.
 
 
 class SharedArena:
@@ -14,14 +16,25 @@ class SharedArena:
         self.descriptor = os.memfd_create("mesh-store")
         os.ftruncate(self.descriptor, capacity)
         self.memory = mmap.mmap(self.descriptor, capacity)
+        self._written: dict[int, int] = {}  # By granule, where the furthest write into it ended.
 
     def read(self, offset: int, length: int) -> bytes:
         return cast(bytes, memoryview(self.memory)[offset : offset + length])
 
     def write(self, offset: int, data: bytes) -> None:
-        write_all(self.descriptor, memoryview(data), offset)  # No page faults, unlike the mapping.
+        """The mapping is the faster way to warm pages, and pwrite to those that must be made."""
+        end, granule = offset + len(data), offset // GRANULE_BYTES
+        if self._written.get(granule, 0) < end:
+            write_all(self.descriptor, memoryview(data), offset)
+            self._written[granule] = end
+        else:
+            start = offset - offset % mmap.PAGESIZE
+            with contextlib.suppress(OSError):
+                self.memory.madvise(_MADV_POPULATE_READ, start, end - start)
+            self.memory[offset:end] = data
 
     def discard(self, offset: int, length: int) -> None:
+        self._written.pop(offset // GRANULE_BYTES, None)
         self.memory.madvise(mmap.MADV_REMOVE, offset, length)
 
     def close(self) -> None:

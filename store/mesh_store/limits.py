@@ -1,6 +1,6 @@
 """The store's own limits. `docs/store.md` explains them to operators."""
 
-from mesh._wire.limits import MIB
+from mesh._wire.limits import KIB, MIB
 
 # The arena's size when none is given, as a share of the memory that the process may have.
 MEMORY_SHARE = 0.3
@@ -36,11 +36,11 @@ ENDINGS_KEPT = 20_000
 REPORT_S = 1.0
 
 # One piece of a copy between stores.
-PIECE_BYTES = 1 * MIB
+PIECE_BYTES = 512 * KIB
 
 # Bytes sent and not yet confirmed, to one peer and to all. Pieces wait in the arena beyond either,
 # but each peer may always have one, so that silent peers cannot starve the others.
-PEER_WINDOW_BYTES, TOTAL_WINDOW_BYTES = 4 * MIB, 64 * MIB
+PEER_WINDOW_BYTES, TOTAL_WINDOW_BYTES = 8 * MIB, 64 * MIB
 
 # Freed heap that a store with a port keeps for the next pieces. More goes back to the system.
 HEAP_KEPT_BYTES = 32 * MIB
