@@ -148,11 +148,15 @@ class Launched:
             )
         return self._failure or None
 
+    def ask_to_stop(self) -> None:
+        if not self._stopped:
+            send_signal(self._pidfd, "SIGTERM")
+
     def stop(self) -> None:
         """Returns once every process has ended. In a forked child, does nothing."""
         if self._stopped or os.getpid() != self._owner:
             return
-        terminate(self._pidfd)
+        self.ask_to_stop()
         self.wait(None)
         self.failure()
         try:
@@ -218,11 +222,12 @@ def is_listening(socket_path: str) -> bool:
         return probe.connect_ex(socket_path) == 0
 
 
-def terminate(pidfd: int) -> None:
+def send_signal(pidfd: int, name: str) -> None:
+    """Also wakes the process, if it is stopped, so that it can act on the signal."""
     import signal
 
     try:
-        signal.pidfd_send_signal(pidfd, signal.SIGTERM)
+        signal.pidfd_send_signal(pidfd, signal.Signals[name])
         signal.pidfd_send_signal(pidfd, signal.SIGCONT)
     except ProcessLookupError:
         return

@@ -84,8 +84,10 @@ def start(
     load_secret(create=head)
     ip = ip or addresses.own_ip(addresses.host_and_port(address)[0])
     host = host or (ip if socket.gethostbyname(ip).startswith("127.") else "0.0.0.0")
-    if node_port is None:
-        node_port = DRIVER_PORT if head and is_free(host, DRIVER_PORT) else 0
+    if node_port is None and head and is_free(host, DRIVER_PORT):
+        node_port = DRIVER_PORT
+    # These two are printed for others to use, so every later life must have the same.
+    port, node_port = port or _free_port(host), node_port or _free_port(host)
     common = {"host": host, "link_grace_s": link_grace_s}
     store = {"port": store_port, "capacity": store_memory, "spill_directory": spill_directory}
     fields: dict[str, dict[str, Any]] = {
@@ -100,6 +102,9 @@ def start(
     except BaseException:
         launched.stop()
         raise
+    if block:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: launched.ask_to_stop())
     _report(started, as_json)
     if block:
         _block(launched)
@@ -132,6 +137,11 @@ def _find_cluster(address: str) -> str:
     return "{}:{}".format(*addresses.host_and_port(address))
 
 
+def _free_port(host: str) -> int:
+    with socket.create_server((host, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def is_free(host: str, port: int) -> bool:
     try:
         socket.create_server((host, port)).close()
@@ -153,15 +163,11 @@ def _bring_up(
     if node["head"]:
         gcs["database"] = gcs["database"] or os.path.join(launched.run_directory, "gcs.sqlite")
         launched.start("gcs", gcs, "", log_level, logs)
-        status = launched.wait_until_ready("gcs", "", START_TIMEOUT_S)
-        gcs["port"] = addresses.host_and_port(status["address"])[1]
-        launched.start("gcs", gcs, "", log_level, logs)  # A restart keeps the port.
+        launched.wait_until_ready("gcs", "", START_TIMEOUT_S)  # Or the node might join another.
         node["gcs_address"] = f"{node['ip']}:{gcs['port']}"
     for kind in _launch.NODE_DAEMONS:
         launched.start(kind, fields[kind], "", log_level, logs)
     status = launched.wait_until_ready("node", "", START_TIMEOUT_S)
-    node["port"] = addresses.host_and_port(status["address"])[1]
-    launched.start("node", node, "", log_level, logs)
     record = _launch.write_record(launched.run_directory, node["gcs_address"], node["head"])
     launched.ask("keep", record=record, log_directory=logs, outlive_owner=not block)
     return {
@@ -194,9 +200,7 @@ def _report(started: dict[str, Any], as_json: bool) -> None:
 
 
 def _block(launched: _launch.Launched) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt):
-        launched.wait(None)
+    launched.wait(None)
     launched.stop()
     if launched.exit_code:
         raise CommandError(launched.failure())
@@ -212,16 +216,15 @@ def stop(
     started = _launch.started_nodes()
     for record in sorted(started, key=lambda record: record["head"]):  # The GCS hears of the rest.
         with contextlib.suppress(ProcessLookupError):
-            _stop_launcher(record["pid"], signal.SIGQUIT if force else signal.SIGTERM)
+            _stop_launcher(record["pid"], "SIGQUIT" if force else "SIGTERM")
     stopped = f"Stopped {len(started)} node{'s' * (len(started) > 1)}."
     terminal.done(stopped if started else "`mesh start` runs no node here.", started, as_json)
 
 
-def _stop_launcher(pid: int, number: int) -> None:
+def _stop_launcher(pid: int, name: str) -> None:
     pidfd = os.pidfd_open(pid)
     try:
-        signal.pidfd_send_signal(pidfd, number)
-        signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+        _launch.send_signal(pidfd, name)
         if not _launch.has_ended(pidfd, STOP_TIMEOUT_S):
             raise CommandError(f"process {pid} has not stopped after {STOP_TIMEOUT_S:g} s")
     finally:
