@@ -12,7 +12,7 @@ from mesh._wire import ids
 from mesh._wire.arena import Allocate, Hello, Unpin
 from mesh._wire.events import SHELL, Lost
 from mesh._wire.store import Fetch, Fetched, Seal, Source
-from mesh_store.devices import Done, ReadFile, Remove, Reserve, Restore, Spill, WriteFile
+from mesh_store.devices import Done, ReadFile, Remove, Reserve, Restore, Spill, StepAgain, WriteFile
 from mesh_store.machine import Store
 from mesh_store.messages import Piece
 
@@ -87,6 +87,8 @@ class Host:
                     self._send(self.world.by_name[peer], message)
                 elif peer == SHELL and hasattr(message, "file"):
                     self.world.after(self.world.disk_s, self._do, message)
+                elif type(message) is StepAgain:
+                    self.world.after(0, self.tell)
                 elif type(message) is Fetched:
                     self.fetched[message.copy] = message, self.world.now
                 elif self.world.checked:

@@ -12,7 +12,7 @@ from mesh_daemons.shell import lives
 from mesh_daemons.shell.lives import Lifeline, StartError
 from mesh_daemons.shell.loop import Shell
 from mesh_store.arena import SharedArena, default_capacity
-from mesh_store.devices import DiskOrder
+from mesh_store.devices import DiskOrder, StepAgain
 from mesh_store.disk import DiskWorkers, SpillFolder
 from mesh_store.limits import HEAP_KEPT_BYTES, IO_THREADS
 from mesh_store.machine import Store
@@ -52,6 +52,7 @@ async def _life(settings: StoreSettings) -> Stop:
         disk = DiskWorkers(folder.path, arena, lambda done: shell.deliver(SHELL, [done]))
         undo.callback(disk.close)
         shell.orders.update(dict.fromkeys(get_args(DiskOrder), disk.submit))
+        shell.orders[StepAgain] = lambda _: shell.deliver(SHELL, [])
         try:
             address = _listen(shell, settings, lifeline.ip, arena)
         except OSError as error:

@@ -72,6 +72,10 @@ class Remove(NamedTuple):
     file: int
 
 
+class StepAgain(NamedTuple):
+    """Not for the disk: more pieces are due, so take another step without waiting for news."""
+
+
 class Done(NamedTuple):
     job: int
     error: str = ""

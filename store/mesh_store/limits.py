@@ -35,12 +35,13 @@ ENDINGS_KEPT = 20_000
 # The longest time between two reports to the node.
 REPORT_S = 1.0
 
-# One piece of a copy between stores.
-PIECE_BYTES = 512 * KIB
+# One piece of a copy between stores, and how many go to one peer in one step. Together they fit one
+# batch, which is then encoded only once, and sessions are served between steps.
+PIECE_BYTES, PIECES_A_STEP = 500 * KIB, 2
 
 # Bytes sent and not yet confirmed, to one peer and to all. Pieces wait in the arena beyond either,
 # but each peer may always have one, so that silent peers cannot starve the others.
-PEER_WINDOW_BYTES, TOTAL_WINDOW_BYTES = 8 * MIB, 64 * MIB
+PEER_WINDOW_BYTES, TOTAL_WINDOW_BYTES = 12 * MIB, 64 * MIB
 
 # Freed heap that a store with a port keeps for the next pieces. More goes back to the system.
 HEAP_KEPT_BYTES = 32 * MIB

@@ -13,14 +13,17 @@ from collections import Counter
 from functools import partial
 
 from mesh._wire.codec import MalformedError
+from mesh._wire.events import SHELL
 from mesh._wire.store import Source
 from mesh._wire.values import Fault
 from mesh_daemons.shell.machine import Machine
+from mesh_store.devices import StepAgain
 from mesh_store.limits import (
     ASKER_SILENT_S,
     FAN_OUT,
     PEER_WINDOW_BYTES,
     PIECE_BYTES,
+    PIECES_A_STEP,
     STALLED_S,
     TOTAL_WINDOW_BYTES,
 )
@@ -130,15 +133,23 @@ class Serving:
                 self._decline(child, STALLED)
 
     def step(self) -> None:
+        more = False
         for peer, ready in list(self._ready.items()):
+            count = 0
             while ready and self._has_credit(peer):
+                if count == PIECES_A_STEP:
+                    more = True
+                    break
                 child = next(iter(ready))
                 del ready[child]  # It comes back last, so that a peer's copies take turns.
                 length = min(PIECE_BYTES, child.copy.have - child.sent)
                 if length > 0 and not child.reading:
                     self._read(child, length)
+                    count += 1
             if not ready:
                 del self._ready[peer]
+        if more:
+            self._outbox[SHELL].append(StepAgain())
 
     def check(self) -> None:
         owed: Counter[bytes] = Counter()

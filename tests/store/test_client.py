@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.support import until
 
 from mesh._wire.limits import MIB
 from mesh._wire.store import Delete, Seal
 from mesh.exceptions import NodeDiedError, ObjectLostError
 from tests.store.stand_in import StandIn
+from tests.support import until
 
 CAPACITY = 48 * MIB
 

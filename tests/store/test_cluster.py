@@ -6,12 +6,12 @@ import zlib
 
 import numpy as np
 import pytest
-from tests.support import require, until
 
 import mesh
 from mesh import _lowlevel
 from mesh._wire.limits import GIB, MIB
 from mesh.exceptions import ObjectStoreFullError, OutOfDiskError
+from tests.support import require, until
 
 
 def array(mib, number):
