@@ -3,7 +3,7 @@
 import os
 import sys
 
-from hamilton import ad_hoc_utils, base, driver
+from hamilton import base, driver
 from hamilton.execution.executors import SynchronousLocalTaskExecutor
 from hamilton.htypes import Collect, Parallelizable
 
@@ -39,12 +39,7 @@ def all_steps(steps: Collect[int]) -> list:
     return sorted(steps)
 
 
-plain = driver.Builder().with_modules(
-    ad_hoc_utils.create_temporary_module(squares, mean, spread, pid)
-)
-fanned = driver.Builder().with_modules(
-    ad_hoc_utils.create_temporary_module(start, steps, all_steps)
-)
+plain, fanned = (driver.Builder().with_modules(sys.modules[__name__]) for _ in range(2))
 executor = SynchronousLocalTaskExecutor()
 if sys.argv[1] == "ray":
     from hamilton.plugins import h_ray
