@@ -1,0 +1,340 @@
+"""Calls on their way: to whom, in which batch, and until when.
+
+A call goes to a *link*, which is one incarnation of a peer. Without a link it waits while a thread
+looks for the name. If its link proves dead and the call had not started, it looks again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any, Protocol
+
+import mesh
+from mesh import exceptions
+from mesh.rpc import _limits
+from mesh.rpc._directory import Directory, Peer, cause_of_death
+from mesh.rpc._errors import PeerDiedError, PeerUnreachableError, RpcTimeoutError
+from mesh.rpc._futures import Future, callbacks, new_future
+from mesh.rpc._packing import Message
+from mesh.rpc._threads import polls
+
+
+class Codec(Protocol):
+    sender: tuple[str, str]
+
+    def encode(self, message: Message, holder: str, main: str) -> Any: ...
+    def outcome(self, answer: Any) -> tuple[Any, BaseException | None]: ...
+
+
+class Link:
+    __slots__ = ("call", "call_many", "collect", "due", "outbox", "peer", "singles")
+
+    def __init__(self, peer: Peer, actor: Any) -> None:
+        self.peer = peer
+        self.call, self.call_many, self.collect = actor.call, actor.call_many, actor.collect
+        self.singles: set[Call] = set()
+        self.outbox: deque[tuple[Call, Any]] = deque()
+        self.due = False  # Whether the timer's thread has been told of the outbox.
+
+
+class Call:
+    """`pinned` is the one incarnation that may run it. `keep` lives until it is answered."""
+
+    __slots__ = ("deadline", "future", "keep", "link", "message", "pinned", "timeout", "to", "what")
+
+    def __init__(self, to: str | int, what: Any, message: Message, timeout: float) -> None:
+        self.to, self.what, self.message, self.timeout = to, what, message, timeout
+        self.deadline = monotonic() + timeout if timeout else math.inf
+        self.future: Future[Any] = new_future()
+        self.link: Link | None = None
+        self.pinned: Peer | None = None
+        self.keep: object = None
+
+    def peer_name(self) -> str:
+        return self.link.peer.name if self.link else str(self.to)
+
+    def is_users(self) -> bool:
+        return not hasattr(self.what, "_mesh_internal")
+
+    def title(self) -> str:
+        return f"the call of {getattr(self.what, '__qualname__', self.what)}"
+
+
+class Calls:
+    def __init__(self, directory: Directory, codec: Codec) -> None:
+        self._directory, self._codec = directory, codec
+        self.links: dict[str | int, Link] = {}
+        self.pending: dict[Call, None] = {}
+        self.runtime_is_rank_zeros = False
+        self._lock = threading.Lock()
+        self._seeking: dict[str | int, list[Call]] = {}
+        self._due: queue.SimpleQueue[Link | None] = queue.SimpleQueue()
+        self._next_deadline = math.inf
+        self._closed = False
+        threading.Thread(target=self._keep_time, name="mesh-rpc-timer", daemon=True).start()
+
+    def wait_for(self, to: str | int, what: Any, message: Message, timeout: float) -> Any:
+        """Make a call on this thread, which then needs no future unless something goes wrong."""
+        link = self.links.get(to)
+        if link is None or self._closed:
+            return self.submit(Call(to, what, message, timeout)).wait()
+        began, peer, ref = monotonic(), link.peer, None
+        try:
+            ref = link.call.remote(self._codec.sender, self._encode(message, peer))
+            answered = not timeout or mesh.wait([ref], timeout=timeout)[0]
+            answer = mesh.get(ref) if answered else None
+        except exceptions.MeshError as error:
+            answer, failure = None, error
+        else:
+            failure = None
+        if answer is not None:
+            value, raised = self._codec.outcome(answer)
+            if raised is not None:
+                raise raised
+            return value
+        call = Call(to, what, message, timeout)
+        call.link, call.deadline = link, began + timeout if timeout else math.inf
+        self._track(call)
+        if failure is not None:
+            self._failed(link, [call], failure)
+        else:  # A late answer may hold RRefs, which must be let go.
+            self._watch(ref, partial(self._answered, link, call), link, [call])
+        return call.future.wait()
+
+    def submit(self, call: Call, after: Future[Any] | None = None) -> Future[Any]:
+        """Send the call; or, given `after`, once that has succeeded."""
+        self._track(call)
+        if after is None:
+            self._route(call)
+        else:
+            after.add_done_callback(partial(self._follow, call))
+        return call.future
+
+    def _follow(self, call: Call, first: Future[Any]) -> None:
+        """`first` is the making of an RRef, whose value is the incarnation that owns it."""
+        try:
+            call.pinned = Peer(*first.value())
+            self._route(call)
+        except Exception as error:
+            self._settle(call, None, error)
+
+    def _track(self, call: Call) -> None:
+        self.pending[call] = None
+        if self._closed:
+            self._settle(call, None, RuntimeError("RPC has been shut down in this process."))
+        elif call.deadline < self._next_deadline:
+            self._wake_at(call.deadline)
+
+    def _wake_at(self, deadline: float) -> None:
+        with self._lock:
+            self._next_deadline = min(self._next_deadline, deadline)
+        self._due.put(None)
+
+    def _settle(self, call: Call, value: Any, error: BaseException | None) -> None:
+        call.future._settle(value, error)
+        self.pending.pop(call, None)
+
+    def _route(self, call: Call) -> None:
+        link = self.links.get(call.to)
+        if link is not None and (call.pinned is None or call.pinned == link.peer):
+            self._send(link, call)
+            return
+        with self._lock:
+            if call.to not in self._seeking:
+                self._seeking[call.to] = []
+                callbacks.run(partial(self._seek, call.to))
+            self._seeking[call.to].append(call)
+
+    # Finding a peer
+
+    def _seek(self, to: str | int) -> None:
+        for _ in polls(math.inf):
+            with self._lock:
+                calls = [call for call in self._seeking[to] if not call.future.done()]
+                if not calls:
+                    del self._seeking[to]
+                    return
+                self._seeking[to] = []
+            try:
+                waiting = self._dispatch(to, calls)
+            except Exception as error:
+                waiting = []
+                for call in calls:
+                    self._settle(call, None, self._translate(call, error))
+            with self._lock:
+                self._seeking[to][:0] = waiting
+                if not self._seeking[to]:
+                    del self._seeking[to]
+                    return
+
+    def _dispatch(self, to: str | int, calls: list[Call]) -> list[Call]:
+        """Send or fail the calls that can be, and return the rest."""
+        directory, link, waiting = self._directory, None, []
+        peer = directory.seen(to)
+        actor = peer and directory.handle(peer.name)
+        if peer and actor and actor._actor_id.hex() == peer.actor:
+            link = self.links[to] = Link(peer, actor)
+        gone = peer if peer and not actor and not directory.has(f"supervised/{peer.name}") else None
+        for call in calls:
+            if link and call.pinned in (None, peer):
+                self._send(link, call)
+            elif dead := call.pinned or gone:
+                self._settle(call, None, died(dead.name, call.title(), cause_of_death(dead)))
+            else:
+                waiting.append(call)
+        return waiting
+
+    # Sending
+
+    def _encode(self, message: Message, peer: Peer) -> Any:
+        return self._codec.encode(message, peer.actor, peer.main)
+
+    def _send(self, link: Link, call: Call) -> None:
+        call.link = link
+        try:
+            request = self._encode(call.message, link.peer)
+        except Exception as error:
+            self._settle(call, None, error)
+            return
+        data, aside = (request, None) if type(request) is bytes else request[:2]
+        busy = len(link.singles) >= _limits.SINGLE_CALLS
+        if not busy or aside or len(data) > _limits.BATCHED_CALL_BYTES:
+            self._send_single(link, call, request)
+            return
+        link.outbox.append((call, request))
+        if len(link.outbox) >= _limits.BATCH_CALLS:
+            self._flush(link)
+        elif not link.due:
+            link.due = True
+            self._due.put(link)
+
+    def _send_single(self, link: Link, call: Call, request: Any) -> None:
+        link.singles.add(call)
+        on_answer = partial(self._answered, link, call)
+        self._ask(link, [call], on_answer, link.call, self._codec.sender, request)
+
+    def _flush(self, link: Link) -> None:
+        while link.outbox:
+            taken = []
+            with contextlib.suppress(IndexError):
+                for _ in range(_limits.BATCH_CALLS):
+                    taken.append(link.outbox.popleft())
+            if len(taken) == 1:
+                self._send_single(link, *taken[0])
+            elif taken:
+                calls, requests = zip(*taken, strict=True)
+                on_answer = partial(self._answered_many, link, dict(enumerate(calls)))
+                self._ask(
+                    link, list(calls), on_answer, link.call_many, self._codec.sender, requests
+                )
+
+    def _ask(
+        self, link: Link, calls: list[Call], then: Callable[[Any], None], method: Any, *args: Any
+    ) -> None:
+        try:
+            self._watch(method.remote(*args), then, link, calls)
+        except Exception as error:
+            self._failed(link, calls, error)
+
+    def _watch(self, ref: Any, then: Callable[[Any], None], link: Link, calls: list[Call]) -> None:
+        def arrived(answer: Any) -> None:
+            if (error := answer.exception()) is not None:
+                self._failed(link, calls, error)
+            else:
+                then(answer.result())
+
+        ref.future().add_done_callback(arrived)
+
+    # Answers, on mesh's thread for futures
+
+    def _answered(self, link: Link, call: Call, answer: Any) -> None:
+        link.singles.discard(call)
+        self._settle(call, *self._codec.outcome(answer))
+
+    def _answered_many(self, link: Link, calls: dict[int, Call], reply: Any) -> None:
+        answers, ticket = reply
+        outcome = self._codec.outcome
+        for index, answer in answers:
+            self._settle(calls.pop(index), *outcome(answer))
+        if calls:
+            for call in calls.values():
+                call.pinned = link.peer  # It has arrived, so it must never go to a successor.
+            again = partial(self._answered_many, link, calls)
+            self._ask(link, list(calls.values()), again, link.collect, ticket)
+
+    def _failed(self, link: Link, calls: list[Call], error: BaseException) -> None:
+        is_death = isinstance(error, exceptions.ActorDiedError)
+        unstarted = is_death and not getattr(error, "call_started", True)
+        for call in calls:
+            link.singles.discard(call)
+            if is_death and self.links.get(call.to) is link:
+                self.links.pop(call.to, None)
+            if unstarted and call.pinned is None:
+                call.link = None
+                self._route(call)
+            else:
+                self._settle(call, None, self._translate(call, error))
+
+    def _translate(self, call: Call, error: BaseException) -> BaseException:
+        name = call.peer_name()
+        if isinstance(error, exceptions.TaskError):
+            return error
+        if isinstance(error, exceptions.ActorDiedError | exceptions.OutOfMemoryError):
+            return died(name, call.title(), str(error))
+        if isinstance(error, exceptions.NodeDiedError) and self.runtime_is_rank_zeros:
+            return died(name, call.title(), "The runtime has ended with rank 0, which started it.")
+        if isinstance(error, exceptions.PeerUnreachableError | exceptions.NodeDiedError):
+            text = f"Peer {name!r} cannot be reached for {call.title()}. {error}"
+            return PeerUnreachableError(text, name)
+        return error
+
+    # Time
+
+    def _keep_time(self) -> None:
+        """Send what waits in outboxes as soon as this thread gets to run, and end overdue calls."""
+        while not self._closed:
+            pause = min(max(self._next_deadline - monotonic(), _limits.TIMER_STEP_S), 3600)
+            with contextlib.suppress(queue.Empty):
+                if link := self._due.get(timeout=pause):
+                    link.due = False
+                    self._flush(link)
+            if (now := monotonic()) >= self._next_deadline:
+                self._expire(now)
+
+    def _expire(self, now: float) -> None:
+        self._next_deadline = math.inf
+        calls = list(self.pending)
+        for call in calls:
+            if call.deadline <= now:
+                self._settle(call, None, _timed_out(call))
+        self._wake_at(min((c.deadline for c in calls if c.deadline > now), default=math.inf))
+
+    def close(self) -> None:
+        self._closed = True
+        self._due.put(None)
+        for call in list(self.pending):
+            text = f"RPC was shut down in this process during {call.title()}."
+            self._settle(call, None, RuntimeError(text))
+        self.links.clear()
+
+
+def died(name: str, during: str, cause: str) -> PeerDiedError:
+    return PeerDiedError(
+        f"Peer {name!r} has died, so {during} has no answer. {cause}".strip(), name
+    )
+
+
+def _timed_out(call: Call) -> RpcTimeoutError:
+    name, limit = call.peer_name(), f"the timeout of {call.timeout:g} s"
+    if call.link is None and call.keep is None:
+        text = f"Peer {name!r} did not join within {limit}, so {call.title()} was not made."
+    else:
+        text = f"Peer {name!r} did not answer {call.title()} within {limit}. It may still run."
+    return RpcTimeoutError(text, name)

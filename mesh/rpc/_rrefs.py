@@ -1,0 +1,216 @@
+"""References to values that stay on their owner."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, NoReturn, TypeVar
+
+from mesh.rpc import _agent
+from mesh.rpc._agent import Agent, internal
+from mesh.rpc._calls import Call
+from mesh.rpc._directory import Peer, WorkerInfo
+from mesh.rpc._errors import NO_AUTOGRAD, RpcTimeoutError
+from mesh.rpc._futures import Future
+from mesh.rpc._ownership import Id
+from mesh.rpc._packing import Shared, pack
+from mesh.rpc._threads import polls
+
+T = TypeVar("T")
+
+
+class _Fork:
+    """This process's claim on a value. Calls keep it, so that it outlasts them."""
+
+    __slots__ = ("__weakref__", "agent", "id", "owner", "value")
+
+    def __init__(self, agent: Agent, owner: Peer | None, value: Id, fork: Id) -> None:
+        self.agent, self.owner, self.value, self.id = agent, owner, value, fork
+
+    def __del__(self) -> None:
+        if self.owner is not None and not self.agent.closed:
+            self.agent.notes.queue.put((self.owner, (self.value, self.id, "")))
+
+
+class RRef(Shared, Generic[T]):
+    """A value on one peer, its owner. It lives until its last RRef goes, or its owner does.
+
+    `RRef(value)` makes one for a value of this peer's. An RRef may be part of any call or answer.
+    """
+
+    __module__ = "mesh.rpc"
+    _making: Call | None = None
+    _made: Future[Any] | None = None
+
+    def __init__(self, value: T, type_hint: object = None) -> None:
+        agent = _agent.peer()
+        own = agent.new_id()
+        agent.owned.future(own).set_result(value)
+        self._fork = _Fork(agent, agent.me, own, own)
+
+    @classmethod
+    def _received(cls, agent: Agent, owner: Any, value: Id, fork: Id) -> RRef[Any]:
+        rref: RRef[Any] = cls.__new__(cls)
+        rref._fork = _Fork(agent, owner and Peer(*owner), value, fork)
+        return rref
+
+    def _fork_for(self, holder: str) -> tuple[Any, Id, Id]:
+        owner, fork = self._owner(), self._fork
+        child = fork.agent.new_id()
+        fork.agent.notes.queue.put((owner, (fork.value, child, holder)))
+        return tuple(owner), fork.value, child
+
+    def _owner(self) -> Peer:
+        """Settle on the incarnation to which the call that makes the value has gone."""
+        for _ in polls(math.inf):
+            making = self._making
+            if self._fork.owner is not None:
+                break
+            if making is not None and (link := making.link) is not None:
+                self._fork.owner = making.pinned = link.peer
+                break
+            if making is None and self._made is not None:
+                self._made.value()  # It never reached a peer, and this is why.
+        assert self._fork.owner is not None
+        return self._fork.owner
+
+    def owner(self) -> WorkerInfo:
+        return WorkerInfo(*self._owner()[:2])
+
+    def owner_name(self) -> str:
+        return self._owner().name
+
+    def is_owner(self) -> bool:
+        return self._owner() == self._fork.agent.me
+
+    def confirmed_by_owner(self) -> bool:
+        return self._made is None or (self._made.done() and self._made._outcome[1] is None)  # type: ignore[index]
+
+    def local_value(self) -> T:
+        """Return the value itself. Only its owner can."""
+        if not self.is_owner():
+            raise RuntimeError(
+                f"Only the owner, {self.owner_name()!r}, has the local_value(). Use to_here()."
+            )
+        if self._made is not None:
+            self._made.wait()
+        return _value(self._fork.value, self._fork.agent.timeout)  # type: ignore[no-any-return]
+
+    def to_here(self, timeout: float = -1.0) -> T:
+        """Return a copy of the value, or on its owner the value itself."""
+        limit, fork = self._fork.agent.limit(timeout), self._fork
+        if fork.owner is not None and fork.owner == fork.agent.me:
+            return _value(fork.value, limit)  # type: ignore[no-any-return]
+        return self._submit(self._call("to_here", _value, (), limit)).wait()  # type: ignore[no-any-return]
+
+    def rpc_sync(self, timeout: float = -1.0) -> Any:
+        """Return a proxy whose methods run on the owner, and return their values."""
+        return Proxy(lambda *call: self._submit(self._method(timeout, *call)).wait())
+
+    def rpc_async(self, timeout: float = -1.0) -> Any:
+        """Return a proxy whose methods run on the owner, and return futures."""
+        return Proxy(lambda *call: self._submit(self._method(timeout, *call)))
+
+    def remote(self, timeout: float = -1.0) -> Any:
+        """Return a proxy whose methods run on the owner, and leave their values there."""
+        return Proxy(partial(self._remote_method, timeout))
+
+    def backward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(NO_AUTOGRAD)
+
+    def _method(self, timeout: float, name: str, args: Any, kwargs: Any) -> Call:
+        return self._call(name, _method, (name, args, kwargs), self._fork.agent.limit(timeout))
+
+    def _remote_method(self, timeout: float, name: str, args: Any, kwargs: Any) -> RRef[Any]:
+        agent, limit = self._fork.agent, self._fork.agent.limit(timeout)
+        inner = _method, (self._fork.value, limit, name, args, kwargs), {}
+        rref, call = prepare(agent, self._to(), name, inner, limit)
+        rref._fork.owner = self._fork.owner
+        call.keep = call.keep, self._fork
+        self._submit(call)
+        return rref
+
+    def _to(self) -> str | int:
+        making, owner = self._making, self._fork.owner
+        return owner.name if owner else making.to if making else ""
+
+    def _call(self, what: str, function: Callable[..., Any], args: Any, limit: float) -> Call:
+        message = pack((function, (self._fork.value, limit, *args), {}))
+        call = Call(self._to(), what, message, limit)
+        call.keep = self._fork
+        return call
+
+    def _submit(self, call: Call) -> Future[Any]:
+        call.pinned = self._fork.owner
+        return self._fork.agent.calls.submit(call, self._made)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("An RRef can be pickled only as part of a mesh.rpc call or its answer.")
+
+    def __copy__(self) -> RRef[T]:
+        return self
+
+    def __deepcopy__(self, memo: object) -> RRef[T]:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<RRef {self._fork.value[1]} on peer {self._to()!r}>"
+
+
+class Proxy:
+    """Turns `proxy.name(...)` into `call(name, args, kwargs)`."""
+
+    def __init__(self, call: Callable[[str, Any, Any], Any]) -> None:
+        self.__call = call
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_Proxy__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: self.__call(name, args, kwargs)
+
+
+def prepare(
+    agent: Agent, to: str | int, what: Any, inner: tuple[Any, Any, Any], limit: float
+) -> tuple[RRef[Any], Call]:
+    """Return an RRef, and the call that will make its value by running `inner`."""
+    own = agent.new_id()
+    call = Call(to, what, pack((_make, (own, *inner), {})), limit)
+    rref = RRef._received(agent, None, own, own)
+    rref._making, rref._made, call.keep = call, call.future, rref._fork
+
+    def settled() -> None:
+        if call.link is not None:
+            rref._fork.owner = call.link.peer
+        rref._making = None  # With it go the arguments.
+
+    call.future._listen(settled)
+    return rref, call
+
+
+@internal
+def _make(value: Id, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, ...]:
+    agent = _agent.peer()
+    future = agent.owned.future(value)
+    try:
+        future._settle(agent.run(function, args, kwargs), None)
+    except BaseException as error:
+        future._settle(None, error)
+        raise
+    return tuple(agent.me or ())
+
+
+@internal
+def _value(value: Id, limit: float) -> Any:
+    agent = _agent.peer()
+    future = agent.owned.future(value)
+    if not future.done() and not future._wait(limit or None):
+        name = agent.me.name if agent.me else ""
+        text = f"The RRef's value was not made on peer {name!r} within {limit:g} s."
+        raise RpcTimeoutError(text, name)
+    return future.value()
+
+
+@internal
+def _method(value: Id, limit: float, name: str, args: Any, kwargs: Any) -> Any:
+    return _agent.peer().run(getattr(_value(value, limit), name), args, kwargs)

@@ -1,0 +1,226 @@
+"""Launching roles, and starting those that fail again. One thread of the launcher does it."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import mesh
+from mesh import _lowlevel
+from mesh.exceptions import MeshError, TaskError
+from mesh.rpc import _groups, _limits
+from mesh.rpc._directory import DEFAULT_WORLD, Directory
+from mesh.rpc._errors import PeerDiedError, RpcTimeoutError
+from mesh.rpc._roles import Role, RoleHost, RoleSpec
+from mesh.rpc._threads import deadline_in, log, polls
+
+Roles = Mapping[type[Role], int] | Iterable[RoleSpec]
+Groups = Mapping[str, Sequence[type[Role] | str]]
+
+
+@dataclass
+class Outcome:
+    """What became of one instance: the `value` of its `main()`, or its last `error`."""
+
+    value: Any = None
+    error: BaseException | None = None
+    restarts: int = 0
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+class _Instance:
+    def __init__(self, spec: RoleSpec, index: int, max_restarts: int, recipe: Any) -> None:
+        self.spec, self.index, self.recipe = spec, index, recipe
+        self.name = spec.members[index]
+        self.max_restarts = max_restarts if spec.max_restarts is None else spec.max_restarts
+        self.outcome = Outcome()
+        self.has_work = hasattr(spec.cls, "main")
+        self.rank = -1
+        self.actor: Any = None
+        self.step = "build"
+
+
+class Launch:
+    """Roles that are running. As a context manager, it stops them on leaving."""
+
+    def __init__(self, specs: list[RoleSpec], groups: Groups, restarts: int, world: str) -> None:
+        self._groups = _groups.layout(specs, groups)
+        if not mesh.is_initialized():
+            mesh.init()
+        self._directory, self._id = Directory(world), secrets.token_hex(8)
+        self._instances = [
+            _Instance(spec, index, restarts, recipe)
+            for spec, recipe in ((spec, _recipe(spec)) for spec in specs)
+            for index in range(spec.count)
+        ]
+        self._only_serves = not any(instance.has_work for instance in self._instances)
+        self._host = mesh.remote(RoleHost)
+        self._awaited: dict[Any, _Instance] = {}
+        self._stopping, self._ended = threading.Event(), threading.Event()
+        self._failure: BaseException | None = None
+        self._check_names()
+        try:
+            self._begin()
+        except BaseException:
+            self._clean_up()
+            raise
+        _lowlevel.on_shutdown(self.stop)
+        threading.Thread(target=self._supervise, name="mesh-rpc-launch", daemon=True).start()
+
+    def _check_names(self) -> None:
+        names = {instance.name for instance in self._instances}
+        for group in self._groups:
+            names.update((self._directory.get(f"group/{group}") or (0, ()))[1])
+        for _ in polls(deadline_in(_limits.NAME_PATIENCE_S)):
+            if not (taken := names & self._directory.living()):
+                return
+        raise ValueError(
+            f"The living peer {min(taken)!r} has a name or a group that this launch needs. Give "
+            f"the launch another `world`."
+        )
+
+    def _begin(self) -> None:
+        directory = self._directory
+        for group, members in self._groups.items():
+            directory.put(f"group/{group}", (self._id, members))
+        for instance in self._instances:
+            instance.rank = directory.claim_rank(instance.name, -1)
+            directory.delete(f"finished/{instance.name}")
+            directory.put(f"supervised/{instance.name}")
+        for instance in self._instances:
+            self._start(instance)
+
+    def _start(self, instance: _Instance) -> None:
+        spec, directory = instance.spec, self._directory
+        options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **spec.options}
+        named = {"name": instance.name, "namespace": directory.namespace}
+        host = self._host.options(max_concurrency=_limits.THREADS, **named, **options)
+        instance.actor = host.remote()
+        identity = {"name": instance.name, "role": spec.name, "index": instance.index}
+        identity |= {"count": spec.count, "restarts": instance.outcome.restarts}
+        self._await(instance, "build", directory.world, instance.rank, identity, instance.recipe)
+
+    def _await(self, instance: _Instance, step: str, *args: Any) -> None:
+        instance.step = step
+        self._awaited[getattr(instance.actor, step).remote(*args)] = instance
+
+    def _supervise(self) -> None:
+        try:
+            while self._awaited and not self._stopping.is_set():
+                if not self._only_serves and not any(each.has_work for each in self._instances):
+                    break
+                for ref in mesh.wait(list(self._awaited), timeout=_limits.LONGEST_POLL_S)[0]:
+                    self._advance(self._awaited.pop(ref), ref)
+        except BaseException as error:
+            self._failure = error
+        finally:
+            self._clean_up()
+            self._ended.set()
+
+    def _advance(self, instance: _Instance, ref: Any) -> None:
+        try:
+            value = mesh.get(ref)
+        except TaskError as error:
+            self._failed(instance, error)
+        except MeshError as error:
+            text = f"Peer {instance.name!r} was lost. {error}"
+            self._failed(instance, PeerDiedError(text, instance.name))
+        else:
+            if instance.step == "main":
+                instance.outcome.value, instance.has_work = value, False
+                self._directory.put(f"finished/{instance.name}")
+            self._await(instance, "main" if instance.has_work else "stay")
+
+    def _failed(self, instance: _Instance, error: BaseException) -> None:
+        mesh.kill(instance.actor)  # If it is only cut off, its name must not have two holders.
+        outcome, name = instance.outcome, instance.name
+        if instance.max_restarts < 0 or outcome.restarts < instance.max_restarts:
+            outcome.restarts += 1
+            log.warning(
+                "mesh.rpc: starting %s again (restart %d). %s", name, outcome.restarts, error
+            )
+            self._start(instance)
+            return
+        log.warning("mesh.rpc: %s has failed, and has no restart left. %s", name, error)
+        if instance.has_work or not hasattr(instance.spec.cls, "main"):
+            outcome.error = error
+        instance.has_work = False
+        self._directory.put(f"finished/{name}")
+        self._directory.delete(f"supervised/{name}")
+
+    def _clean_up(self) -> None:
+        directory = self._directory
+        with contextlib.suppress(MeshError):  # The session has ended, and the roles with it.
+            for instance in self._instances:
+                directory.delete(f"supervised/{instance.name}")
+                if instance.actor is not None:
+                    mesh.kill(instance.actor)
+                directory.delete(f"finished/{instance.name}")
+            for group in self._groups:
+                directory.delete(f"group/{group}")
+            directory.delete(f"launch/{self._id}/", prefix=True)
+        self._awaited.clear()
+        for instance in self._instances:
+            instance.actor = instance.recipe = None
+            if instance.has_work:
+                text = f"Peer {instance.name!r} was stopped before its main() had returned."
+                instance.outcome.error = PeerDiedError(text, instance.name)
+
+    def wait(self, timeout: float | None = None) -> dict[str, Outcome]:
+        """Return each instance's outcome, once every `main()` has ended or `stop` was called."""
+        if not self._ended.wait(timeout):
+            busy = [instance.name for instance in self._instances if instance.has_work]
+            state = f"{busy} are still in main()" if busy else "the roles still serve"
+            raise RpcTimeoutError(f"After {timeout:g} s, {state}.")
+        if self._failure is not None:
+            raise self._failure
+        return {instance.name: instance.outcome for instance in self._instances}
+
+    def stop(self) -> None:
+        """End every role now."""
+        self._stopping.set()
+        self._ended.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def _recipe(spec: RoleSpec) -> Any:
+    """Store the class and its arguments once. Inside a function, arrays arrive writable."""
+    cls, args, kwargs = spec.cls, spec.args, spec.kwargs
+    return mesh.put(lambda: (cls, args, kwargs))
+
+
+def start(
+    roles: Roles, *, groups: Groups | None = None, max_restarts: int = 3, world: str = DEFAULT_WORLD
+) -> Launch:
+    """Start roles, given as `{class: count}` or as `RoleSpec`s, and return at once.
+
+    Each role is a group of its own name, and `groups` names others: `{"all": [Worker, Manager]}`.
+    An instance that dies or raises is started again `max_restarts` times; -1 is without limit.
+    """
+    specs = (
+        [RoleSpec(*pair) for pair in roles.items()] if isinstance(roles, Mapping) else list(roles)
+    )
+    if not specs or not all(isinstance(spec, RoleSpec) for spec in specs):
+        raise TypeError(f"roles must be {{class: count}} or a list of RoleSpecs, not {roles!r}.")
+    return Launch(specs, groups or {}, max_restarts, world)
+
+
+def launch(
+    roles: Roles, *, groups: Groups | None = None, max_restarts: int = 3, world: str = DEFAULT_WORLD
+) -> dict[str, Outcome]:
+    """As `start`, but wait until every `main()` has ended, and return the outcomes by name."""
+    with start(roles, groups=groups, max_restarts=max_restarts, world=world) as running:
+        return running.wait()
