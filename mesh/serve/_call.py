@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 
 class Kind(enum.Enum):
-    VALUE = 1
-    STREAM = 2  # Its value is the runtime's generator, once a replica has taken it.
-    HTTP = 3  # Its value is the whole response, or None if the rest must be pulled.
-    REF = 4  # Its value is the ref of the result, as soon as it is sent.
+    VALUE = 0
+    STREAM = 1  # Its value is the runtime's generator, once a replica has taken it.
+    HTTP = 2  # Its value is the whole response, or None if the rest must be pulled.
+    REF = 3  # Its value is the ref of the result, as soon as it is sent.
 
 
 class Call:

@@ -37,7 +37,7 @@ def start(proxy_location: Any = None, http_options: Any = None, logging_config: 
     http = HTTPOptions._parse(http_options or {}, "http_options")
     location = ProxyLocation(proxy_location or http.location or ProxyLocation.EveryNode)
     logging = logging_config and LoggingConfig._parse(logging_config, "logging_config")
-    settings = {
+    settings: dict[str, Any] = {
         "location": "Disabled" if http.host is None else location.value,
         "http": http.model_dump(mode="json", exclude={"location"}),
         "logging": logging.model_dump(mode="json") if logging else None,

@@ -25,7 +25,7 @@ from mesh.serve._limits import POLL_S
 from mesh.serve._logs import logger
 from mesh.serve._planner import Planner
 from mesh.serve._proxies import ProxyKeeper
-from mesh.serve._records import DeploymentRecord, ReplicaRecord
+from mesh.serve._records import ApplicationRecord, DeploymentRecord, ReplicaRecord
 from mesh.serve._specs import NAMESPACE, ApplicationSpec, DeploymentID, ReplicaEntry, Table
 from mesh.serve._status import ProxyStatus
 from mesh.serve.exceptions import ServeError
@@ -33,14 +33,15 @@ from mesh.serve.exceptions import ServeError
 TICK_S = 0.2
 _CHECKPOINT_KEY, _CHECKPOINT_VERSION = b"checkpoint", 1
 
+_State = tuple[dict[str, Any], dict[str, ApplicationRecord], set[str]]  # Last: proxies' nodes.
 Version = tuple[float, int]  # When this life of the controller began, and a count within it.
 
 
 class Controller:
     def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings = settings
         self._saved = kv_get(_CHECKPOINT_KEY, namespace=NAMESPACE) or b""
-        applications, self._proxy_nodes = _restore(self._saved)
+        state = _restore(self._saved) if self._saved else (settings, {}, set())
+        self._settings, applications, self._proxy_nodes = state
         self._planner = Planner(applications, lambda: secrets.token_hex(4))
         self._found = {each: find_actor(each.name) for each in self._planner.replicas()}
         keys = kv_keys(_packing.CODE_PREFIX, namespace=NAMESPACE)
@@ -90,7 +91,8 @@ class Controller:
         """Returns the settings in force, and why the head's proxy cannot start if it cannot."""
         while (proxy := self._proxies.get(self._node_id)) and proxy.status is ProxyStatus.STARTING:
             await self._stepped.wait()
-        return self._settings, proxy.message if proxy and not proxy.port else ""
+        failed = proxy and not proxy.port and not self._planner.applications
+        return self._settings, proxy.message if proxy and failed else ""
 
     async def deploy(
         self, specs: list[ApplicationSpec], code: dict[str, bytes], exclusive: bool
@@ -253,7 +255,7 @@ class Controller:
         }
 
     async def _save(self) -> None:
-        state = (self._planner.applications, set(self._proxies))
+        state = (self._settings, self._planner.applications, set(self._proxies))
         checkpoint = bytes([_CHECKPOINT_VERSION]) + pickle.dumps(state)
         if checkpoint != self._saved:
             self._saved = checkpoint
@@ -286,13 +288,11 @@ def _restart(controller: Any) -> None:
     mesh.kill(controller, no_restart=False)
 
 
-def _restore(checkpoint: bytes) -> tuple[dict[str, Any], set[str]]:
-    if not checkpoint:
-        return {}, set()
+def _restore(checkpoint: bytes) -> _State:
     if checkpoint[0] != _CHECKPOINT_VERSION:
         raise ServeError(
             f"Serve's checkpoint has version {checkpoint[0]}, and this mesh reads only "
             f"{_CHECKPOINT_VERSION}. Shut Serve down with the mesh that started it."
         )
-    state: tuple[dict[str, Any], set[str]] = pickle.loads(checkpoint[1:])
+    state: _State = pickle.loads(checkpoint[1:])
     return state

@@ -15,7 +15,7 @@ from mesh.serve._limits import POLL_S, WINDOW_BYTES
 from mesh.serve._specs import Message, WholeResponse
 
 _MESSAGE_BYTES = 256  # What a message costs beside its payload, so that empty ones count too.
-_LAST_OR_BODY = ("http.response.body", "websocket.http.response.body")
+_BODIES = ("http.response.body", "websocket.http.response.body")
 
 
 class Exchange:
@@ -51,7 +51,7 @@ class Exchange:
             raise ConnectionResetError("The client has closed the WebSocket.")
         if self.complete:
             raise RuntimeError(f"ASGI message {kind!r} was sent after the response had ended.")
-        if kind in _LAST_OR_BODY:
+        if kind in _BODIES:
             await self._send_body(kind, message.get("body", b""), message.get("more_body", False))
             return
         if "headers" in message:
@@ -88,7 +88,9 @@ class Exchange:
         """
         if self.complete and (self._delivering or self.status not in replacing):
             return
-        if self._delivering or self.status == 101:
+        if self.status == 101:
+            self.close_websocket(1011)
+        elif self._delivering:
             self._broken = True
         else:
             self.status, headers, body = response
@@ -96,6 +98,12 @@ class Exchange:
                 {"type": "http.response.start", "status": self.status, "headers": headers},
                 {"type": "http.response.body", "body": body, "more_body": False},
             ]
+        self.complete = True
+        self._changed()
+
+    def close_websocket(self, code: int) -> None:
+        if not (self.complete or self._client_left):
+            self._put({"type": "websocket.close", "code": code})
         self.complete = True
         self._changed()
 

@@ -59,13 +59,15 @@ class Home:
     async def refresh(self, deployment: DeploymentID) -> None:
         """Returns once the router has the table that is current now."""
         router = self.router(deployment)
+        if self.controller is None:  # It has died, and the router is looking for the next.
+            return
         version, table = await self.controller.table.remote(deployment, None)
         if table is not None:
             self._take(router, version, table)
 
     def stop(self) -> None:
         for router in list(self.routers.values()):
-            router.abandon("mesh was shut down")
+            router.abandon("mesh was shut down", sent_too=True)
         for task in asyncio.all_tasks(self.loop):
             task.cancel()
         self._finder.shutdown(wait=False)

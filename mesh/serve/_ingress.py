@@ -7,7 +7,7 @@ import sys
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import MethodType
+from types import MethodType, new_class
 from typing import Any, TypeVar
 
 from mesh.serve._servable import Servable, may_block
@@ -36,9 +36,9 @@ def ingress(app: Any = None) -> Callable[[_Class], _Class]:
             raise TypeError(f"@serve.ingress needs an ASGI app, not {app!r}.")
         for route in _api_routes(app):
             _resolve_annotations(route.dependant)
-        members = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+        members: dict[str, Any] = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
         members |= {"__doc__": cls.__doc__, _APP: (app,)}  # A bare function would get bound.
-        return type(cls)(cls.__name__, (cls,), members)
+        return new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(members))
 
     return decorate
 

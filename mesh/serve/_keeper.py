@@ -11,6 +11,7 @@ from typing import Any
 import mesh
 from mesh.exceptions import ActorDiedError, MeshError, TaskError
 from mesh.serve._directory import Directory, create_actor, kill_actor
+from mesh.serve._logs import logger
 from mesh.serve._planner import Planner
 from mesh.serve._records import STOPPING, UPDATING, DeploymentRecord, ReplicaRecord
 from mesh.serve._replica import Replica
@@ -111,7 +112,7 @@ class Keeper:
             free.subtract(demand)
         lacks = {name: amount - max(free[name], 0) for name, amount in spec.demand().items()}
         record.shortfall = {name: amount for name, amount in lacks.items() if amount > 1e-6}
-        options = spec.actor_options | {"scheduling_strategy": "SPREAD"}
+        options: dict[str, Any] = spec.actor_options | {"scheduling_strategy": "SPREAD"}
         if spec.max_replicas_per_node:
             counts = Counter(each.node_id for each in self._deployment.current() if each.node_id)
             if full := [n for n, count in counts.items() if count >= spec.max_replicas_per_node]:
@@ -190,7 +191,10 @@ class Keeper:
             with suppress(MeshError, TimeoutError):
                 async with asyncio.timeout(self.record.spec.graceful_shutdown_timeout_s):
                     await self.actor.drain.remote()
-        await self._directory.run(self._remove)
+        try:
+            await self._directory.run(self._remove)
+        except Exception:  # Keeping the record would only hold up its application for ever.
+            logger.exception("Replica %s could not be removed.", self.record.name)
         self._planner.on_stopped(self.record)
         self._services.changed()
 

@@ -240,6 +240,8 @@ class Planner:
             return
         callers = (replica for each in app.deployments.values() for replica in each.replicas)
         called = {name for replica in callers for name in replica.spec.callees}
+        if called.issuperset(app.deployments):  # Two versions can call each other in a circle.
+            called.clear()
         for name in unwanted:
             deployment = app.deployments[name]
             if name not in called:

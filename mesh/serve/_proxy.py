@@ -44,6 +44,7 @@ class Proxy:
             gc.freeze()  # What has been imported need not be looked at by every collection.
             for work in (self._server.serve([listener]), self._close_stalled()):
                 self._tasks.append(asyncio.create_task(work, context=Context()))
+        self._home.controller = controller
         await self.update(version, routes)
         return self._port
 

@@ -29,10 +29,9 @@ class Client:
 
     async def receive(self) -> Message:
         """The next piece of the request's body, or the next WebSocket event."""
-        message: Message
         try:
             async with asyncio.timeout(STALLED_CLIENT_S if self.is_http else None):
-                message = await self._receive()
+                message: Message = await self._receive()
         except TimeoutError:
             raise RefusedError(408, f"The body stalled for {STALLED_CLIENT_S:g} s.") from None
         if message["type"] == "http.disconnect":

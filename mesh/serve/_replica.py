@@ -141,8 +141,7 @@ class Replica:
         try:
             await (self._app or self._plain_app())(scope, exchange.receive, exchange.send)
             if scope["type"] == "websocket":
-                with suppress(ConnectionError, RuntimeError):  # It is closed already.
-                    await exchange.send({"type": "websocket.close"})
+                exchange.close_websocket(1000)
             elif not exchange.complete:
                 raise RuntimeError("The ASGI app returned before it had completed its response.")
         except asyncio.CancelledError as error:
@@ -184,7 +183,7 @@ class Replica:
 
     async def locate(self) -> tuple[str, str]:
         runtime = mesh.get_runtime_context()
-        return runtime.get_node_id(), runtime.get_actor_id()
+        return runtime.get_node_id(), runtime.get_actor_id() or ""
 
     async def start(
         self, spec: DeploymentSpec, place: context.ReplicaContext, controller: Any

@@ -52,7 +52,7 @@ class Target:
         self.full_until = self.shut_until = 0.0
         actor = entry.actor
         stream = actor.stream.options(_generator_backpressure_num_objects=STREAM_AHEAD_ITEMS)
-        self.methods = (None, actor.call, stream, actor.http, actor.call)  # By `Kind`'s value.
+        self.methods = (actor.call, stream, actor.http, actor.call)  # By `Kind`'s value.
 
 
 class Router:
@@ -62,6 +62,7 @@ class Router:
         self.wanted = asyncio.Event()  # Set when a request finds no replica at all.
         self._targets: list[Target] = []
         self._queue: OrderedDict[Call, None] = OrderedDict()
+        self._sent: set[Call] = set()
         self._openings: set[asyncio.Task[None]] = set()
         self._recheck: asyncio.TimerHandle | None = None
         self._requests = 0  # Queued, or at a replica.
@@ -84,9 +85,11 @@ class Router:
         if self._queue and not self._targets:
             self.wanted.set()
 
-    def abandon(self, reason: str) -> None:
+    def abandon(self, reason: str, sent_too: bool = False) -> None:
         """Fails what is queued, and whatever comes later."""
         self.update(_NO_TABLE._replace(unavailable=reason))
+        for call in list(self._sent) if sent_too else ():
+            call.finish(None, self._refusal(0))
 
     def has_replicas(self) -> bool:
         return any(target.shut_until < math.inf for target in self._targets)
@@ -122,6 +125,7 @@ class Router:
         if call.target is not None:
             call.target.load -= 1
             call.target = None
+            self._sent.remove(call)
             call.leave_parent()
             self._count(-1)
             if self._queue:
@@ -209,6 +213,7 @@ class Router:
             return
         call.target = target
         target.load += 1
+        self._sent.add(call)
         if call.model_id:
             target.models.add(call.model_id)
         if call.kind is Kind.STREAM:
@@ -278,6 +283,7 @@ class Router:
             return
         call.target.load -= 1
         call.target = call.ref = None
+        self._sent.remove(call)
         if self.table.unavailable:
             self._count(-1)
             call.finish(None, self._refusal(0))

@@ -24,7 +24,7 @@ class Servable:
             return cls(definition, True, threads)
         if inspect.iscoroutinefunction(definition.__init__):
             instance = object.__new__(definition)
-            await instance.__init__(*args, **kwargs)
+            await definition.__init__(instance, *args, **kwargs)
         else:
             instance = definition(*args, **kwargs)
         return cls(instance, False, threads)

@@ -1,0 +1,136 @@
+"""Serve on several nodes, and the `mesh serve` command."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import mesh
+from mesh import serve
+from tests.serve.helpers import Server, await_replicas, light, more_of, report
+from tests.support import PATIENCE, until
+
+APPLICATION = """
+import os
+from pydantic import BaseModel
+from ray import serve
+
+@serve.deployment(ray_actor_options={"num_cpus": 0}, graceful_shutdown_wait_loop_s=0)
+class Greeter:
+    ending = ""
+
+    def __init__(self, word):
+        self.word = word
+
+    def reconfigure(self, config):
+        self.ending = config["ending"]
+
+    def __call__(self):
+        return f"{self.word}{os.environ.get('WHO', '')}{self.ending} {os.getpid()}"
+
+class Arguments(BaseModel):
+    times: int
+
+def build(arguments: Arguments):
+    return Greeter.bind("hi" * arguments.times)
+
+app = Greeter.bind("hello")
+"""
+
+CONFIG = """\ufeffhttp_options: {{port: {port}}}
+applications:
+- name: greet
+  route_prefix: /greet
+  import_path: greeting:app
+  runtime_env: {{working_dir: source, env_vars: {{WHO: " you"}}}}
+  deployments:
+  - name: Greeter
+    user_config: {{ending: "{ending}"}}
+"""
+
+
+@pytest.fixture
+def free():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return Server(probe.getsockname()[1])
+
+
+def command(*arguments, cwd=None, code=0):
+    line = [sys.executable, "-m", "mesh", "serve", *map(str, arguments)]
+    done = subprocess.run(line, capture_output=True, text=True, cwd=cwd, timeout=PATIENCE)
+    assert done.returncode == code, done.stderr
+    return done.stderr if code else done.stdout
+
+
+def test_requests_flow_without_the_gcs_and_replicas_outlive_their_node(cluster):
+    cluster.add_node(num_cpus=0)
+    first, _ = (cluster.add_node(num_cpus=2) for _ in range(2))
+    mesh.init(cluster.address)
+    server = Server.start()
+
+    @light(num_replicas=2, max_replicas_per_node=1, ray_actor_options={"num_cpus": 1})
+    async def where(_=None):
+        return mesh.get_runtime_context().get_node_id()
+
+    handle = serve.run(where.bind())
+    nodes = {handle.remote().result() for _ in range(4)}
+    assert len(nodes) == 2
+    until(lambda: len(report()["proxies"]) == 3)
+    with server.under_load() as answers:
+        cluster._kill("gcs")
+        for node in nodes:
+            more_of(answers, node)
+        assert handle.remote().result() in nodes
+        cluster._restart("gcs")
+    assert set(answers) == nodes
+
+    cluster.remove_node(first, allow_graceful=False)
+    until(lambda: "cannot start yet" in serve.status().applications["default"].message)
+    assert server.get()[0] == 200
+    cluster.add_node(num_cpus=2)
+    await_replicas("where", 2)
+
+
+def test_deploy_status_and_shutdown(cluster, tmp_path, free):
+    cluster.add_node(num_cpus=1)
+    address = ("--address", cluster.address)
+    (tmp_path / "source").mkdir()
+    (tmp_path / "source" / "greeting.py").write_text(APPLICATION)
+
+    def deploy(ending):
+        text = CONFIG.format(port=free.port, ending=ending)
+        (tmp_path / "serve.yaml").write_text(text, encoding="utf-8", newline="\r\n")
+        assert f"{free.url}/greet" in command("deploy", "serve.yaml", *address, cwd=tmp_path)
+        return free.get("/greet")[1].rsplit(" ", 1)
+
+    text, pid = deploy("!")
+    assert text == "hello you!" and deploy("?") == ["hello you?", pid]
+    os.kill(int(pid), signal.SIGKILL)  # Its successor starts when no driver is left.
+    until(lambda: free.get("/greet")[1].startswith("hello you?"))
+    status = json.loads(command("status", "--json", *address))
+    assert list(status["applications"]["greet"]["deployments"]) == ["Greeter"]
+    command("shutdown", "--yes", *address)
+    with pytest.raises(ConnectionRefusedError):
+        free.get()
+
+
+@pytest.mark.slow
+def test_run_with_a_builder_until_interrupted(cluster, tmp_path, free):
+    cluster.add_node(num_cpus=1)
+    (tmp_path / "greeting.py").write_text(APPLICATION)
+    options = ["--port", str(free.port), "--address", cluster.address, "--app-dir", str(tmp_path)]
+    assert "no module 'greting'" in command("run", "greting:app", *options, code=1)
+    line = [sys.executable, "-m", "mesh", "serve", "run", "greeting:build", "times=2", *options]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert free.url in process.stdout.readline()
+            assert free.get()[1].startswith("hihi ")
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+    with pytest.raises(ConnectionRefusedError):
+        free.get()
