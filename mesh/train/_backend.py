@@ -1,0 +1,23 @@
+"""What a framework does in each worker to join the ranks together."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mesh.train.context import TrainContext
+
+
+@dataclass
+class BackendConfig:
+    """The base of `TorchConfig` and `XGBoostConfig`. By itself, it sets up no framework.
+
+    Each worker has its own copy, which keeps what must stay alive there.
+    """
+
+    def _prepare(self, context: TrainContext) -> Any:
+        """Import the framework. What rank 0 returns is given to every rank's `_join`."""
+
+    def _join(self, context: TrainContext, invitation: Any) -> None:
+        """Meet the other ranks, on the thread that will run the loop."""
+
+    def _leave(self) -> None:
+        """Called once all ranks have finished: a failure must break no connection."""

@@ -1,0 +1,153 @@
+"""A folder of saved state, on any Arrow file system."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import operator
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any, Self
+
+import cloudpickle
+
+from mesh.train import _files
+
+METADATA_FILE = ".metadata.json"
+DICT_FILE = "dict_checkpoint.pkl"
+DICT_VERSION = 1
+
+
+class Checkpoint:
+    """Names a folder by a local path, a URI, or a path within `filesystem`. It copies nothing."""
+
+    def __init__(self, path: str | os.PathLike[str], filesystem: Any = None) -> None:
+        self.filesystem, self.path = _files.resolve(path, filesystem)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint(filesystem={self.filesystem.type_name}, path={self.path})"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Checkpoint):
+            return NotImplemented
+        return bool(self.path == other.path and self.filesystem.equals(other.filesystem))
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __fspath__(self) -> str:
+        raise TypeError("A Checkpoint is not a path. Use `with checkpoint.as_directory() as path`.")
+
+    @classmethod
+    def from_directory(cls, path: str | os.PathLike[str]) -> Self:
+        from pyarrow.fs import LocalFileSystem
+
+        return cls(path, LocalFileSystem())
+
+    def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
+        """Copy the files into a local folder, by default a new temporary one, and return it."""
+        names = _files.names_in(self.filesystem, self.path)
+        local, folder = _files.resolve(path or tempfile.mkdtemp(prefix="checkpoint-"))
+        os.makedirs(folder, exist_ok=True)
+        if not (_files.is_local(self.filesystem) and os.path.samefile(folder, self.path)):
+            _files.unpack(_files.parcels(self.filesystem, self.path, names), local, folder)
+        return folder
+
+    @contextlib.contextmanager
+    def as_directory(self) -> Iterator[str]:
+        """Give a local folder to read: the checkpoint's own, or a copy that is then removed."""
+        if _files.is_local(self.filesystem):
+            if not os.path.isdir(self.path):
+                raise FileNotFoundError(
+                    f"The checkpoint's folder {self.path} does not exist on this machine."
+                )
+            yield self.path
+        else:
+            with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
+                yield self.to_directory(folder)
+
+    def get_metadata(self) -> dict[str, Any]:
+        path = f"{self.path}/{METADATA_FILE}"
+        if not _files.exists(self.filesystem, path):
+            return {}
+        return dict(json.loads(_files.read(self.filesystem, path)))
+
+    def set_metadata(self, metadata: dict[str, Any]) -> None:
+        """Store a dict, as JSON, in the checkpoint's folder."""
+        data = json.dumps(metadata).encode()
+        _files.replace(self.filesystem, f"{self.path}/{METADATA_FILE}", data)
+
+    def update_metadata(self, metadata: dict[str, Any]) -> None:
+        self.set_metadata(self.get_metadata() | metadata)
+
+    @staticmethod
+    def from_dict(data: dict[str, Any]) -> Checkpoint:
+        """The older spelling: pickle a dict now, with torch models out of their DDP wrappers."""
+        if not isinstance(data, dict):
+            raise TypeError(f"from_dict takes a dict, not {type(data).__name__}.")
+        buffer = io.BytesIO()
+        _PortablePickler(buffer).dump({"version": DICT_VERSION, "data": data})
+        return DeferredCheckpoint(
+            partial(list, [[_files.Piece(DICT_FILE, buffer.getvalue(), True)]])
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Unpickle what `from_dict` was given. Like any pickle, it can run code."""
+        path = f"{self.path}/{DICT_FILE}"
+        if not _files.exists(self.filesystem, path):
+            raise ValueError(f"{self} was not made by from_dict. Read it with `as_directory`.")
+        stored = pickle.loads(_files.read(self.filesystem, path))
+        if stored.get("version") != DICT_VERSION:
+            raise ValueError(f"{path} is not in version {DICT_VERSION} of mesh's format.")
+        return dict(stored["data"])
+
+
+class DeferredCheckpoint(Checkpoint):
+    """One whose files are elsewhere until it is used, and then in a folder that ends with it."""
+
+    def __init__(self, source: Callable[[], Any]) -> None:
+        self._source = source
+        self.filesystem, _ = _files.resolve(".")
+
+    @cached_property
+    def path(self) -> str:  # type: ignore[override]
+        folder = tempfile.mkdtemp(prefix="checkpoint-")
+        self._removal = weakref.finalize(self, _remove, folder, os.getpid())
+        _files.unpack(self._source(), self.filesystem, folder)
+        return folder
+
+    def __repr__(self) -> str:
+        return super().__repr__() if "path" in vars(self) else "Checkpoint(not yet on this disk)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        names = _files.names_in(self.filesystem, self.path)
+        contents = list(_files.parcels(self.filesystem, self.path, names))
+        return DeferredCheckpoint, (partial(list, contents),)
+
+    def discard(self) -> None:
+        if "_removal" in vars(self):
+            self._removal()
+
+
+def _remove(folder: str, maker: int) -> None:
+    if os.getpid() == maker:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class _PortablePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Makes what loads in a process with no process group and no GPU."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if (torch := sys.modules.get("torch")) is not None:
+            if isinstance(value, torch.nn.parallel.DistributedDataParallel):
+                return operator.getitem, ([value.module], 0)
+            if type(value) is torch.Tensor and value.is_cuda:
+                return operator.getitem, ([value.detach().cpu()], 0)
+        return super().reducer_override(value)

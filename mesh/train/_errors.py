@@ -1,0 +1,68 @@
+"""What `fit` raises, and how the cause of a failure is told from its echoes."""
+
+import re
+from collections.abc import Mapping
+
+from mesh.exceptions import MeshError, TaskError
+
+# What Gloo, NCCL, XGBoost and mesh's own groups raise in the survivors when another rank has gone.
+_ECHO = re.compile(
+    r"Connection (closed|reset|refused)|Broken pipe|Read error|Socket closed|remote process exited"
+    r"|ncclRemoteError|DistNetworkError|MemberLostError|/collective/\w+\.(cc|h)"
+)
+
+
+class TrainingFailedError(MeshError):
+    """The run failed, and no retry is left. Its whole checkpoints stay: see `Result.from_path`."""
+
+
+class WorkerGroupError(TrainingFailedError):
+    """A rank raised or died, or the ranks wait for each other in vain.
+
+    `worker_failures` maps ranks to their errors, with the cause of the failure first.
+    """
+
+    def __init__(self, error_message: str, worker_failures: dict[int, BaseException]) -> None:
+        super().__init__(error_message)
+        self.worker_failures = worker_failures
+
+
+class ControllerError(TrainingFailedError):
+    """The driver's part of the run failed, such as writing to storage, rather than a rank."""
+
+    def __init__(self, controller_failure: Exception) -> None:
+        super().__init__(f"The run failed in its driver: {controller_failure!r}")
+        self.controller_failure = controller_failure
+
+
+def refuse(owner: str, **options: object) -> None:
+    """Raise for the first of these options that was given."""
+    for name, value in options.items():
+        if value:
+            raise NotImplementedError(
+                f"mesh lacks `{name}` of `{owner}`. See train.md in its docs."
+            )
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether a rank seems to have failed only because another one did."""
+    if not isinstance(error, TaskError):
+        return False
+    return bool(_ECHO.search(f"{type(error.cause).__name__}: {error.cause}"))
+
+
+def blame(failures: Mapping[int, BaseException], hosts: Mapping[int, str]) -> WorkerGroupError:
+    """Return the error of a group from those of its ranks, which are in order of arrival."""
+    first, *others = ranks = sorted(failures, key=lambda rank: is_echo(failures[rank]))
+    error, subject = failures[first], f"Rank {first}"
+    if first in hosts:
+        subject += f" ({hosts[first]})"
+    if isinstance(error, TaskError):
+        message = f"{subject} raised:\n{error.traceback_str.rstrip()}"
+    else:
+        message = f"{subject} was lost: {error}"
+    if others:
+        message += f"\nOther ranks that failed: {', '.join(map(str, sorted(others)))}."
+    causes = {rank: failures[rank] for rank in ranks}
+    causes |= {rank: e.cause for rank, e in causes.items() if isinstance(e, TaskError)}
+    return WorkerGroupError(message, causes)

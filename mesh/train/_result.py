@@ -1,0 +1,79 @@
+"""What a run has left."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from mesh.train import _files
+from mesh.train._checkpoint import Checkpoint
+from mesh.train._errors import TrainingFailedError
+from mesh.train._metrics import Metrics, flat, score
+from mesh.train._storage import MANIFEST, RunFolder
+
+
+@dataclass
+class Result:
+    """`checkpoint` is the latest, and `metrics` are those that rank 0 reported with it.
+
+    In a run without checkpoints they are the last that it reported. `best_checkpoints` has each
+    kept checkpoint with its metrics, the best last. `return_value` is what rank 0's loop returned.
+    """
+
+    metrics: Metrics | None
+    checkpoint: Checkpoint | None
+    error: Exception | None
+    path: str
+    best_checkpoints: list[tuple[Checkpoint, Metrics]] = field(default_factory=list, repr=False)
+    filesystem: Any = field(default=None, repr=False)
+    return_value: Any = field(default=None, repr=False)
+    _history: Sequence[Metrics] = field(default=(), repr=False)
+
+    @cached_property
+    def metrics_dataframe(self) -> Any:
+        """A pandas frame with a row for each report of rank 0, or None if there was none."""
+        import pandas
+
+        return pandas.DataFrame(self._history) if self._history else None
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> Result:
+        """Read a stored run, be it finished, failed or killed."""
+        folder = RunFolder(*_files.resolve(path, storage_filesystem))
+        if not folder.has(MANIFEST):
+            raise RuntimeError(
+                f"{path} holds no run of mesh's: it has no {MANIFEST}. A run's path is its "
+                "storage_path followed by its name."
+            )
+        folder.load()
+        return result_of(folder)
+
+    def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint:
+        """Return the kept checkpoint with the highest ("max") or lowest ("min") `metric`."""
+        if mode not in ("max", "min"):
+            raise ValueError(f"mode must be 'max' or 'min', not {mode!r}.")
+        if not self.best_checkpoints:
+            raise RuntimeError("The run has no checkpoint.")
+        scores = {saved: score(metrics, metric, mode) for saved, metrics in self.best_checkpoints}
+        scored = {saved: value for saved, value in scores.items() if value is not None}
+        if not scored:
+            known = sorted({key for _, metrics in self.best_checkpoints for key in flat(metrics)})
+            raise RuntimeError(f"No checkpoint has a number for {metric!r}. They have {known}.")
+        return max(scored, key=scored.__getitem__)
+
+
+def result_of(folder: RunFolder, return_value: Any = None) -> Result:
+    last_reported = folder.history[-1] if folder.history else None
+    return Result(
+        metrics=folder.saved[-1].metrics if folder.saved else last_reported,
+        checkpoint=folder.latest(),
+        error=None if folder.error is None else TrainingFailedError(folder.error),
+        path=folder.path,
+        best_checkpoints=[(folder.checkpoint(saved), saved.metrics) for saved in folder.ranked()],
+        filesystem=folder.filesystem,
+        return_value=return_value,
+        _history=list(folder.history),
+    )

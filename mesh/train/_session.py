@@ -1,0 +1,104 @@
+"""A rank's side of a run: what the functions that a training loop calls have in common."""
+
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from mesh.train import _files
+from mesh.train import _requests as requests
+from mesh.train._checkpoint import Checkpoint, DeferredCheckpoint
+from mesh.train._metrics import Metrics
+from mesh.train.context import TrainContext
+
+active: "Session | None" = None  # A worker process serves one rank of one attempt.
+
+
+def current(function: str) -> "Session":
+    if active is None:
+        raise RuntimeError(
+            f"`{function}` works only inside a training function that a trainer's `fit()` runs."
+        )
+    return active
+
+
+class Session:
+    def __init__(self, context: TrainContext, token: str | None, latest: Checkpoint | None) -> None:
+        self.context = context
+        self.shards: dict[str, Any] = {}
+        self.gpus: list[int] = []  # This rank's, as CUDA numbers them here.
+        self._shares_disk = token is not None and os.path.exists(token)
+        self._requests: queue.SimpleQueue[requests.Request | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._asking = threading.RLock()
+        self._pid = os.getpid()
+        self._fetched: weakref.WeakValueDictionary[int, DeferredCheckpoint]
+        self._fetched = weakref.WeakValueDictionary()
+        self.latest = latest and self.within_reach(latest)
+
+    def ask(self, request: requests.Request) -> Any:
+        if os.getpid() != self._pid:
+            raise RuntimeError("Only a training worker can do this, not a process that it forked.")
+        with self._asking:
+            self._requests.put(request)
+            answer = self._answers.get()
+        if isinstance(answer, requests.Refusal):
+            raise answer.error
+        return answer
+
+    def answer(self, answer: Any) -> None:
+        self._answers.put(answer)
+
+    def next_request(self) -> requests.Request | None:
+        """Wait for the loop's next request. None says that the loop has ended."""
+        return self._requests.get()
+
+    def end(self) -> None:
+        self._requests.put(None)
+
+    def discard_fetched(self) -> None:
+        for checkpoint in list(self._fetched.values()):
+            checkpoint.discard()
+
+    def report(self, metrics: Metrics, checkpoint: Checkpoint | None, name: str | None) -> None:
+        files = _files.names_in(checkpoint.filesystem, checkpoint.path) if checkpoint else None
+        with self._asking:
+            upload = self.ask(requests.Report(metrics, files, name))
+            if upload is None:
+                return
+            succeeded = False
+            try:
+                if checkpoint is not None:
+                    self._upload(checkpoint, upload)
+                succeeded = True
+            finally:
+                latest = self.ask(requests.Uploaded(succeeded))
+                self.latest = latest and self.within_reach(latest)
+
+    def within_reach(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Return a checkpoint of the driver's in a form that this rank can read."""
+        if isinstance(checkpoint, DeferredCheckpoint) or not _files.is_local(checkpoint.filesystem):
+            return checkpoint
+        if self._shares_disk and os.path.isdir(checkpoint.path):
+            return checkpoint
+        deferred = DeferredCheckpoint(partial(self._download, checkpoint.path))
+        self._fetched[id(deferred)] = deferred
+        return deferred
+
+    def _upload(self, checkpoint: Checkpoint, upload: requests.Upload) -> None:
+        parcels = _files.parcels(checkpoint.filesystem, checkpoint.path, upload.files)
+        if self._shares_disk or not _files.is_local(upload.filesystem):
+            _files.unpack(parcels, upload.filesystem, upload.folder)
+        else:
+            for parcel in parcels:
+                self.ask(requests.Write(parcel))
+
+    def _download(self, folder: str) -> Iterator[list[_files.Piece]]:
+        with self._asking:
+            parcel = self.ask(requests.Read(folder, first=True))
+            while parcel is not None:
+                yield parcel
+                parcel = self.ask(requests.Read(folder, first=False))

@@ -1,0 +1,100 @@
+"""A run's status, as it is shown and as it is published in the key-value store.
+
+The record is msgpack, under the run's id in the namespace "train". `docs/train.md` lists its
+fields. A thread of its own publishes it, so that training goes on while the GCS is down.
+"""
+
+import contextlib
+import itertools
+import threading
+import time
+from numbers import Real
+from typing import Any
+
+import msgpack
+
+import mesh
+from mesh import _lowlevel
+from mesh.exceptions import MeshError
+from mesh.train._metrics import Metrics, flat
+
+KV_NAMESPACE = "train"
+VERSION = 1
+HISTORY_POINTS = 256  # Reports in the record. At this many, every other one is dropped.
+METRICS_PER_POINT = 32  # Numbers of one report in the record. Further ones are left out.
+TEXT_CHARACTERS = 4000  # Of a notice or an error in the record. The rest is cut off.
+PUBLISHED_RUNS = 100  # Records in the store. A new run deletes the oldest ones.
+PUBLISH_INTERVAL_S = 1.0  # Changes are published at most this often.
+HEARTBEAT_S = 15.0  # An unchanged record is published this often: an older one's driver is gone.
+LAST_WORD_TIMEOUT_S = 5.0  # `fit` waits this long for the final record, then returns without it.
+
+
+class Status:
+    def __init__(self, run_id: str, name: str, path: str, resources: dict[str, float]) -> None:
+        self._id = run_id.encode()
+        self._record: dict[str, Any] = {
+            "version": VERSION,
+            "id": run_id,
+            "name": name,
+            "path": path,
+            "job": mesh.get_runtime_context().get_job_id(),
+            "resources": resources,
+            "started": time.time(),
+            "state": "SCHEDULING",
+            "detail": "",
+            "failures": 0,
+            "workers": [],
+            "reports": 0,
+            "checkpoint": None,
+            "metrics": {},
+            "history": [],
+        }
+        self._stride = 1
+        self._changed = True
+        self._closed = threading.Event()
+        self._thread = threading.Thread(
+            target=self._keep_publishing, name="mesh-train", daemon=True
+        )
+        self._thread.start()
+
+    def update(self, **fields: Any) -> None:
+        if "detail" in fields:
+            fields["detail"] = fields["detail"][:TEXT_CHARACTERS]
+        self._record = self._record | fields  # Never changed in place: the thread reads it.
+        self._changed = True
+
+    def reported(self, number: int, metrics: Metrics) -> None:
+        numbers = ((key[:100], float(n)) for key, n in flat(metrics).items() if isinstance(n, Real))
+        latest = dict(itertools.islice(numbers, METRICS_PER_POINT))
+        history = self._record["history"]
+        if history and history[-1][0] >= number:  # The run has gone back to a checkpoint.
+            history = [point for point in history if point[0] < number]
+        if not history or number - history[-1][0] >= self._stride:
+            history = [*history, (number, time.time(), latest)]
+        if len(history) >= HISTORY_POINTS:
+            history, self._stride = history[::2], 2 * self._stride
+        self.update(reports=number, metrics=latest, history=history, detail="")
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(LAST_WORD_TIMEOUT_S)
+
+    def _keep_publishing(self) -> None:
+        with contextlib.suppress(MeshError, ConnectionError, RuntimeError):
+            runs = sorted(_lowlevel.kv_keys(b"", namespace=KV_NAMESPACE))
+            for key in runs[: 1 - PUBLISHED_RUNS]:
+                _lowlevel.kv_delete(key, namespace=KV_NAMESPACE)
+        published = self._publish()
+        while not self._closed.wait(PUBLISH_INTERVAL_S):
+            if self._changed or time.time() - published > HEARTBEAT_S:
+                published = self._publish()
+        self._publish()
+
+    def _publish(self) -> float:
+        self._changed, now = False, time.time()
+        record = msgpack.packb(self._record | {"updated": now}, unicode_errors="replace")
+        # A session that has failed or ended is for `fit` to tell of.
+        with contextlib.suppress(MeshError, ConnectionError, RuntimeError):
+            if mesh.is_initialized():
+                _lowlevel.kv_put(self._id, record, namespace=KV_NAMESPACE)
+        return now

@@ -1,0 +1,87 @@
+"""The trainer that knows no framework, and the base of those that do."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from mesh.train import _run
+from mesh.train._backend import BackendConfig
+from mesh.train._checkpoint import Checkpoint
+from mesh.train._config import DataConfig, RunConfig, ScalingConfig, check_type
+from mesh.train._errors import refuse
+from mesh.train._result import Result
+from mesh.train._worker import takes_config
+
+__all__ = ["DataParallelTrainer"]
+
+
+class DataParallelTrainer:
+    """Runs one function in each of several workers, with `train_loop_config` if it takes one."""
+
+    _loop_is_the_users = True
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        train_loop_config: dict[str, Any] | None = None,
+        backend_config: BackendConfig | None = None,
+        scaling_config: ScalingConfig | None = None,
+        run_config: RunConfig | None = None,
+        datasets: Mapping[str, Any] | None = None,
+        dataset_config: DataConfig | None = None,
+        resume_from_checkpoint: Checkpoint | None = None,
+        validation_config: Any = None,
+        metadata: Any = None,
+        preprocessor: Any = None,
+    ) -> None:
+        name = type(self).__name__
+        refuse(name, validation_config=validation_config, metadata=metadata)
+        refuse(name, preprocessor=preprocessor)
+        if not callable(train_loop_per_worker):
+            given = type(train_loop_per_worker).__name__
+            raise TypeError(f"{name} takes the training function itself, not {given}.")
+        takes_config(train_loop_per_worker)
+        self.train_loop_per_worker = train_loop_per_worker
+        self.train_loop_config = train_loop_config
+        self.backend_config = backend_config or BackendConfig()
+        self.scaling_config = scaling_config or ScalingConfig()
+        self.run_config = run_config or RunConfig()
+        self.datasets = dict(datasets or {})
+        self.data_config = dataset_config or DataConfig()
+        self.resume_from_checkpoint = resume_from_checkpoint
+        self._check()
+
+    def fit(self) -> Result:
+        """Train to the end. Raises `TrainingFailedError` once no retry is left."""
+        return _run.fit(self)
+
+    @classmethod
+    def restore(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            "mesh lacks `restore` and `can_restore`. To resume, call `fit()` on a trainer whose "
+            "RunConfig has the same name and storage_path."
+        )
+
+    can_restore = restore
+
+    def _check(self) -> None:
+        check_type("backend_config", self.backend_config, BackendConfig)
+        check_type("scaling_config", self.scaling_config, ScalingConfig)
+        check_type("run_config", self.run_config, RunConfig)
+        check_type("dataset_config", self.data_config, DataConfig)
+        if self.resume_from_checkpoint is not None:
+            check_type("resume_from_checkpoint", self.resume_from_checkpoint, Checkpoint)
+        refuse("BackendConfig", backend_cls=hasattr(self.backend_config, "backend_cls"))
+        refuse("DataConfig", configure=hasattr(self.data_config, "configure"))
+        for name, dataset in self.datasets.items():
+            if not callable(dataset) and not hasattr(dataset, "streaming_split"):
+                raise TypeError(
+                    f"datasets[{name!r}] is a {type(dataset).__name__}. Make a data set of it, as "
+                    "with mesh.data.from_pandas."
+                )
+        keep = self.run_config.checkpoint_config
+        if self._loop_is_the_users and (keep.checkpoint_frequency or keep.checkpoint_at_end):
+            raise ValueError(
+                "checkpoint_frequency and checkpoint_at_end cannot steer your own training "
+                "function. Pass a checkpoint to train.report when you want one."
+            )

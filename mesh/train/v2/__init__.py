@@ -1,0 +1,1 @@
+"""The paths at which Ray keeps its framework-free trainer."""
