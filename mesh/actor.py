@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from mesh._core import options as rules
@@ -9,6 +10,7 @@ from mesh._core import state
 from mesh._core.creating import create_actor, find_actor
 from mesh._core.descriptions import METHOD_OPTIONS, describe, methods_of
 from mesh._core.handles import ActorHandle, ActorMethod
+from mesh._core.older import CallsWithOptions
 from mesh._core.signatures import Signature, parameters_of
 from mesh._serialization import dumps
 from mesh.exceptions import ActorAlreadyExistsError
@@ -42,7 +44,7 @@ class _Code:
         self.cls = cls
         self.methods, self.is_async = methods_of(cls)
         constructor = inspect.getattr_static(cls, "__init__")
-        plain = constructor is object.__init__ and cls.__new__ is object.__new__
+        plain = _defined_in(cls).isdisjoint({"__init__", "__new__"})
         self.signature = Signature(() if plain else parameters_of(constructor, bound=True))
         self._pickled: tuple[Session, tuple[bytes, Sequence[Any]]] | None = None
 
@@ -53,13 +55,21 @@ class _Code:
         return self._pickled[1]
 
 
-class ActorClass(Generic[T]):
+def _defined_in(cls: type) -> set[str]:
+    return {name for base in cls.__mro__[:-1] for name in vars(base)}
+
+
+class ActorClass(CallsWithOptions, Generic[T]):
     """What `@remote` makes of a class."""
 
     def __init__(self, cls: type[T], options: dict[str, Any], _code: _Code | None = None) -> None:
         self.__ray_actor_class__, self._default_options, self._code = cls, options, _code
         self.__name__, self.__doc__ = cls.__name__, cls.__doc__
         self.__qualname__, self.__module__ = cls.__qualname__, cls.__module__
+
+    @property
+    def __ray_metadata__(self) -> SimpleNamespace:
+        return SimpleNamespace(modified_class=self.__ray_actor_class__, class_name=self.__name__)
 
     def _studied(self) -> _Code:
         if self._code is None:

@@ -4,10 +4,11 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from mesh._core import options as rules
 from mesh._core import planning, state
+from mesh._core.older import CallsWithOptions
 from mesh._core.refs import ObjectRef
 from mesh._core.signatures import Signature, parameters_of
 from mesh._core.submitter import Template
@@ -42,17 +43,21 @@ class _Code:
         return self._exported[1:]
 
 
-class RemoteFunction(Typed[F_co]):
+class RemoteFunction(CallsWithOptions, Typed[F_co]):
     """What `@remote` makes of a function."""
 
     __name__: str
 
     def __init__(self, function: F_co, options: dict[str, Any]) -> None:
-        self._function: Any = function
+        self._function: Callable[..., Any] = cast(Any, function)
         self._default_options = options
         functools.update_wrapper(self, self._function, updated=())
         self.__name__ = _name_of(function)
         self._forget_plans()
+
+    @property
+    def _function_name(self) -> str:
+        return f"{self.__module__}.{self.__name__}"
 
     def _forget_plans(self) -> None:
         self._code: _Code | None = None

@@ -1,5 +1,6 @@
 """What a driver, task or actor can learn about itself."""
 
+import tempfile
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,9 @@ class RuntimeContext:
 
     def get_session_name(self) -> str:
         return self._context.cluster_address
+
+    def get_temp_dir(self) -> str:
+        return state.require().run_directory or tempfile.gettempdir()
 
     def get_task_id(self) -> str | None:
         return self._execution.run.submit.task.hex() if self._execution else None

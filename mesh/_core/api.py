@@ -33,7 +33,7 @@ class _Decorator(Protocol):
 
 
 @overload
-def remote(target: type[T], /, **options: Any) -> ActorClass[T]: ...  # type: ignore[overload-overlap]
+def remote(target: type[T], /, **options: Any) -> ActorClass[T]: ...
 @overload
 def remote(target: F, /, **options: Any) -> RemoteFunction[F]: ...
 @overload
@@ -120,6 +120,8 @@ def _hint(thing: object) -> str:
 
 
 def _deadline(timeout: float) -> float | None:
+    if timeout == -1:  # Ray's older spelling of None.
+        return None
     if not timeout >= 0:
         raise ValueError(f"timeout must be None or 0 or more seconds, not {timeout!r}.")
     return time.monotonic() + timeout

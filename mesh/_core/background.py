@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from mesh._core.connection import Connection, readable
+from mesh._core.connection import Connection, poller
 from mesh._core.holds import Holds
 from mesh._core.packing import Packing
 from mesh._wire.channel import READ_BYTES, Reassembler
@@ -29,7 +29,7 @@ class Background:
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         self._echoed = threading.Event()
-        self._stirred = True
+        self._stirred, self._drains = True, 0
         holds.wake = self.wake
         self._thread = threading.Thread(target=self._run, name="mesh", daemon=True)
 
@@ -47,11 +47,12 @@ class Background:
     def _run(self) -> None:
         reassembler, holds = Reassembler(), self._holds
         with contextlib.suppress(OSError, ValueError):  # The session has closed.
+            poll = poller(self._side, self._alarm)
             while True:
                 holds.asleep = True
                 if self._stirred or holds.changes or self.retry:
                     holds.asleep = False
-                ready = readable([self._side, self._alarm], None if holds.asleep else LINGER_S)
+                ready = dict(poll(None if holds.asleep else LINGER_S * 1000))
                 if self._side.fileno() in ready:
                     if not (data := self._side.recv(READ_BYTES)):
                         break
@@ -72,8 +73,9 @@ class Background:
             if self._packing.store is not None and self._packing.store.flush():
                 self._stirred = True
             if self._holds.changes:
-                self._stirred = True  # More are likely, and a bell for each would cost more.
                 self._connection.send()
+        if self._holds.drains != self._drains:  # More are likely: a bell for each would cost more.
+            self._drains, self._stirred = self._holds.drains, True
         if self.retry is not None and not self.retry():
             self.retry = None
 

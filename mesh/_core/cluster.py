@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from mesh._core import state
+from mesh._wire import addresses
 from mesh._wire.addresses import host_and_port
 
 
@@ -18,6 +19,9 @@ def nodes() -> list[dict[str, Any]]:
             "NodeManagerHostname": node["hostname"],
             "NodeManagerPort": host_and_port(node["address"])[1],
             "ObjectManagerPort": host_and_port(node["store_address"])[1],
+            "RayletSocketName": addresses.node_socket(node["run_directory"]),
+            "ObjectStoreSocketName": addresses.store_socket(node["run_directory"]),
+            "MetricsExportPort": 0,
             "NodeName": node["ip"],
             "Resources": node["resources"] if node["alive"] else {},
             "Labels": node["labels"],

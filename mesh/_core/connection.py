@@ -25,6 +25,9 @@ from mesh._wire.codec import Encoder
 from mesh._wire.session import Refused, Reply, Request
 from mesh._wire.values import Fault
 
+# Given milliseconds or None, it gives the descriptors that can be read, each in a pair.
+Poll = Callable[[float | None], Sequence[tuple[int, int]]]
+
 _ONE_READ = (READ_BYTES,)
 _LONGEST_WAIT_S = 86400.0
 _GONE = "The connection to this process's node manager was lost"
@@ -32,7 +35,10 @@ _GONE = "The connection to this process's node manager was lost"
 
 def error_for(fault: Fault) -> BaseException:
     actor = fault.actor.hex() or None
-    return make_error(fault.kind, fault.message, actor, actor_init_failed=fault.in_constructor)
+    error = make_error(fault.kind, fault.message, actor, actor_init_failed=fault.in_constructor)
+    if actor:
+        vars(error)["call_started"] = fault.call_started
+    return error
 
 
 class Connection:
@@ -52,6 +58,7 @@ class Connection:
         self._counts: list[int] = []
         self._chunks: list[bytes] = []
         self._needed = 0
+        self._poll = poller(stream)
         self._undelivered: deque[Any] = deque()
         self._reader: dict[int, int] = {}  # {0: thread} while one reads.
         self._followers: dict[Any, Callable[[], object]] = {}
@@ -78,8 +85,11 @@ class Connection:
         counts = self._counts
         try:
             while self._unsent:
-                if not counts:
-                    counts.extend(map(self.socket.send, (self._unsent,)))
+                try:
+                    if not counts:
+                        counts.extend(map(self.socket.send, (self._unsent,)))
+                except BlockingIOError:  # For a moment, while an event loop starts to watch it.
+                    continue
                 rest = (
                     b"" if counts[0] == len(self._unsent) else memoryview(self._unsent)[counts[0] :]
                 )
@@ -146,10 +156,13 @@ class Connection:
 
     def _read(self, timeout_s: float | None) -> None:
         chunks, undelivered = self._chunks, self._undelivered
-        if not undelivered and sum(map(len, chunks)) < max(self._needed, 1):
+        if not undelivered and (not chunks or sum(map(len, chunks)) < self._needed):
             try:
-                if not _receive(self.socket, chunks, timeout_s):
+                if not _sleep(self._poll, timeout_s):
                     return
+                chunks.extend(map(self.socket.recv, _ONE_READ))
+            except BlockingIOError:
+                return
             except (OSError, ValueError) as error:
                 if isinstance(error, OSError) and error.errno is None:
                     raise
@@ -157,7 +170,7 @@ class Connection:
             if not chunks[-1]:
                 self.fail("")
                 return
-        if chunks and sum(map(len, chunks)) >= self._needed:
+        if chunks and (not self._needed or sum(map(len, chunks)) >= self._needed):
             messages, rest, needed = split_frames(b"".join(chunks))
             self._chunks, self._needed = [rest] if rest else [], needed
             undelivered += messages
@@ -228,25 +241,25 @@ class Connection:
         self.socket.close()
 
 
-def _receive(stream: socket.socket, chunks: list[bytes], timeout_s: float | None) -> bool:
-    if timeout_s is not None and not readable([stream], timeout_s):
-        return False
-    chunks.extend(map(stream.recv, _ONE_READ))
-    return True
-
-
 def block_on(gate: Any, timeout_s: float | None) -> bool:
     return bool(gate.acquire(timeout=-1 if timeout_s is None else timeout_s))
 
 
-def readable(streams: list[socket.socket], timeout_s: float | None) -> list[int]:
+def poller(*streams: socket.socket) -> Poll:
+    """Sleeping in `recv` itself would also be woken each time that the peer reads what we sent."""
     if not hasattr(select, "poll"):  # Windows, where `select` has no limit on descriptors.
-        return [stream.fileno() for stream in select.select(streams, [], [], timeout_s)[0]]
+        return lambda ms: [
+            (s.fileno(), 0) for s in select.select(streams, [], [], ms and ms / 1000)[0]
+        ]
     poll = select.poll()
     for stream in streams:
         poll.register(stream, select.POLLIN)
-    return [descriptor for descriptor, _ in poll.poll(timeout_s and timeout_s * 1000)]
+    return poll.poll
+
+
+def _sleep(poll: Poll, timeout_s: float | None) -> object:
+    return poll(timeout_s and timeout_s * 1000)
 
 
 # Where a thread may sleep inside the SDK, and so where a cancel may interrupt it.
-SLEEPING_PLACES = frozenset({_receive.__code__, block_on.__code__, readable.__code__})
+SLEEPING_PLACES = frozenset({_sleep.__code__, block_on.__code__})

@@ -37,7 +37,7 @@ def methods_of(cls: type) -> tuple[dict[str, Method], bool]:
     is_async = False
     for name in dir(cls):
         static = inspect.getattr_static(cls, name, None)
-        member = (
+        member: Any = (
             getattr(cls, name, None) if callable(static) or isinstance(static, _WRAPPERS) else None
         )
         if name == "__init__" or not _is_method(member):

@@ -97,6 +97,8 @@ class Executor:
         function, args, kwargs = self.prepare(execution)
         result = call(function, args, kwargs)
         options = execution.routine.options
+        if execution.fault is not None and options.kind != TASK:
+            raise KeyboardInterrupt  # A cancelled call has been left to run to its end.
         if options.kind == CREATION:
             self.instance = result
             return RETURNED, ()

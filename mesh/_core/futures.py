@@ -42,12 +42,12 @@ class Futures:
         self._connection.check()
         # A descriptor of its own, since the session may close while the loop is not running.
         twin = socket.socket(fileno=socket.dup(self._connection.socket.fileno()))
-        twin.setblocking(True)
         weakref.finalize(loop, twin.close)
         try:
             loop.add_reader(twin.fileno(), self._on_readable, weakref.ref(loop), twin)
         except NotImplementedError:  # Windows's default loop.
             self._readers[loop] = False
+        twin.setblocking(True)  # uvloop has undone that, for the session's descriptor too.
         return self._readers.setdefault(loop, True)
 
     def _on_readable(self, loop: Callable[[], Any], twin: socket.socket) -> None:

@@ -7,6 +7,7 @@ from mesh._core import options as rules
 from mesh._core import planning, state
 from mesh._core.descriptions import described, signature_for
 from mesh._core.identifiers import ActorID
+from mesh._core.older import CallsWithOptions
 from mesh._core.refs import ObjectRef
 from mesh._core.streams import ObjectRefGenerator
 from mesh._core.submitter import Template
@@ -30,7 +31,7 @@ class _Route:
         self.template: Template
 
 
-class ActorMethod:
+class ActorMethod(CallsWithOptions):
     """A method of one actor. Call it with `.remote()`."""
 
     __slots__ = ("_actor", "_route")

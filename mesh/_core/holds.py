@@ -15,13 +15,14 @@ IDS_A_MESSAGE = 4096  # So that no one message stalls the node.
 
 
 class Holds:
-    __slots__ = ("asleep", "caches", "changes", "counts", "lock", "wake")
+    __slots__ = ("asleep", "caches", "changes", "counts", "drains", "lock", "wake")
 
     def __init__(self) -> None:
         # A new object's count is set to 1 by whoever makes it: the node holds it from the start.
         self.counts: dict[bytes, int] = {}
         self.changes: deque[bytes | tuple[bytes]] = deque()  # An id is a drop; `(id,)` is a gain.
         self.caches: list[dict[bytes, Any]] = []  # An object's entries go with its last ref.
+        self.drains = 0
         self.lock = threading.RLock()
         self.asleep = False  # Whether the thread that drains in quiet times needs `wake`.
         self.wake: Callable[[], None] = lambda: None
@@ -31,6 +32,7 @@ class Holds:
         gained: dict[bytes, None] = {}
         dropped: dict[bytes, None] = {}
         with self.lock:
+            self.drains += 1
             while changes:
                 change = changes.popleft()
                 if isinstance(change, tuple):

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
+from types import GeneratorType
 from typing import Any
 
 from mesh._core.connection import Connection, block_on
@@ -30,6 +31,7 @@ from mesh._wire.tasks import (
 from mesh._wire.values import INLINE, RAISED, Fault, Value
 from mesh.exceptions import MeshError
 
+_new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 CACHED = 4096  # Routines, and functions. Then each cache starts afresh.
 ERROR_BYTES = 16 << 20  # An exception that pickles larger arrives as its text.
 RETURNED_INLINE_BYTES = 8 << 20  # Of one task's returns together. The rest go through the store.
@@ -124,24 +126,29 @@ class Invoking:
             raise
         args = list(positional)
         for place, value in zip(submit.places, loaded, strict=True):
-            (args if isinstance(place, int) else kwargs)[place] = value
+            if isinstance(place, int):
+                args[place] = value
+            else:
+                kwargs[place] = value
         return args, kwargs
 
     def returned(self, execution: Execution, result: Any, keep: list[Any]) -> Outcome:
         options, run, pack = execution.routine.options, execution.run, self._packing.pack
         task, count = run.submit.task, options.returns
-        if count == 1 or count < 0:
+        if count < 0 or (count == 1 and type(result) is not GeneratorType):
             return RETURNED, (pack(result, task, run.attempt, "the return value", keep),)
-        if count == 0:
-            return RETURNED, ()
         values: list[Value] = []
         room = RETURNED_INLINE_BYTES
         try:
-            for at, item in enumerate(_exactly(result, count, options.name)):
+            for at, item in enumerate(_exactly(result, count, options.name) if count else ()):
                 what = f"return value {at}"
                 values.append(pack(item, ids.indexed(task, at), run.attempt, what, keep, room > 0))
                 room -= len(values[-1].data) if values[-1].kind == INLINE else 0
-        except BaseException:
+        except BaseException as error:
+            if values and type(result) is GeneratorType and isinstance(error, Exception):
+                status, errors = self.raised(execution, error, keep)
+                if status == FAILED:  # What a generator has yielded stands.
+                    return RETURNED, (*values, *errors * (count - len(values)))
             self._packing.abandon(values)
             raise
         return RETURNED, tuple(values)
@@ -186,7 +193,7 @@ class Invoking:
 
     def finish(self, execution: Execution, outcome: Outcome, elapsed_s: float) -> None:
         run = execution.run
-        self._connection.send(Done(run.submit.task, run.attempt, outcome[0], outcome[1], elapsed_s))
+        self._connection.send(_new(Done, (run.submit.task, run.attempt, *outcome, elapsed_s)))
 
     def emit(self, execution: Execution, position: int, item: Any) -> None:
         run, keep = execution.run, list[Any]()
@@ -252,5 +259,7 @@ def _exactly(result: Any, count: int, name: str) -> Iterator[Any]:
         if (made := made + 1) > count:
             raise ValueError(f"{name} has num_returns={count}, but returned more values.")
         yield item
+        if made == count and type(result) is GeneratorType:
+            return
     if made < count:
         raise ValueError(f"{name} has num_returns={count}, but returned {made} values.")

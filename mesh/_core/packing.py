@@ -10,6 +10,7 @@ from mesh._wire import ids
 from mesh._wire.limits import INLINE_BYTES
 from mesh._wire.values import INLINE, RAISED, STORED, Value, fault_in
 
+_new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 TINY_BYTES = 256  # Not worth a block in the store, whatever else is going on.
 
 
@@ -24,8 +25,8 @@ class Store(Protocol):
 
 
 class Packing:
-    def __init__(self, open_store: Callable[[], Store]) -> None:
-        self._open_store = open_store
+    def __init__(self, open_store: Callable[[], Store], send_releases: Callable[[], None]) -> None:
+        self._open_store, self._send_releases = open_store, send_releases
         self.store: Store | None = None
         self.inline_bytes = INLINE_BYTES
 
@@ -48,7 +49,7 @@ class Packing:
         if holders:
             keep += holders
         elif may_inline and type(data) is bytes and len(data) <= self.inline_bytes:
-            return Value(INLINE, data)
+            return _new(Value, (INLINE, data, 0, ()))
         return self.place(data, holders, object_id, attempt, may_inline)
 
     def place(
@@ -63,6 +64,7 @@ class Packing:
         size = len(data) if isinstance(data, bytes) else data.size
         if size <= (self.inline_bytes if may_inline else TINY_BYTES):
             return Value(INLINE, data if isinstance(data, bytes) else data.to_bytes(), 0, refs)
+        self._send_releases()  # What they free is warm, and so quicker to fill.
         copy = ids.copy_name(object_id, attempt)
         self._opened().write(copy, size, [(0, data)] if isinstance(data, bytes) else data.parts)
         return Value(STORED, copy, size, refs)

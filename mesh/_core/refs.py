@@ -1,6 +1,7 @@
 """The user's handle to an object."""
 
-from collections.abc import Generator
+import os
+from collections.abc import Callable, Generator
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -65,6 +66,16 @@ class ObjectRef(Generic[T_co]):
 
         return asyncio.ensure_future(self)
 
+    def _on_completed(self, callback: Callable[[Any], object]) -> Self:
+        """Ray's private hook, which libraries use: `callback` gets the value or the exception."""
+
+        def completed(future: "concurrent.futures.Future[T_co]") -> None:
+            error = future.exception()
+            callback(future.result() if error is None else error)
+
+        self.future().add_done_callback(completed)
+        return self
+
     def binary(self) -> bytes:
         return self._id
 
@@ -83,6 +94,10 @@ class ObjectRef(Generic[T_co]):
     @classmethod
     def nil(cls) -> "ObjectRef[Any]":
         return cls(_NIL)
+
+    @classmethod
+    def from_random(cls) -> "ObjectRef[Any]":
+        return cls(os.urandom(ids.ID_BYTES))
 
     @classmethod
     def size(cls) -> int:

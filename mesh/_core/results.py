@@ -6,10 +6,11 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 
+from mesh._core.blocking import Blocking
 from mesh._core.connection import Connection
 from mesh._core.context import Context
 from mesh._core.holds import Holds, in_parts
-from mesh._wire.session import Blocked, Ready, Watch
+from mesh._wire.session import Ready, Watch
 from mesh._wire.values import ELSEWHERE, FAULT, RAISED, Value, fault_in
 
 # An actor that has waited this long in `get` tells its node for what, so that deadlocks are found.
@@ -44,6 +45,7 @@ class Results:
         self.values: dict[bytes, Value] = {}  # Readable here.
         self.elsewhere: dict[bytes, None] = {}  # Made, but stored on another node.
         self.asked: dict[bytes, bool] = {}
+        self._blocking = Blocking(connection, context)
         self._listeners: list[_Listener] = []
         self._callbacks: dict[bytes, list[Callable[[], None]]] = {}
         self._main_thread = threading.main_thread().ident
@@ -86,13 +88,17 @@ class Results:
 
     def when_readable(self, object_id: bytes, callback: Callable[[], None]) -> None:
         """Calls back, from any thread, once the value is here or the session has failed."""
+        callbacks = [callback]
+        if self._context.sole and not self._context.creation and object_id not in self.values:
+            callbacks.insert(0, self._blocking.begin())
         with self._lock:
             waiting = object_id not in self.values and self._connection.failure is None
             if waiting:
-                self._callbacks.setdefault(object_id, []).append(callback)
+                self._callbacks.setdefault(object_id, []).extend(callbacks)
                 unasked, self.asked[object_id] = object_id not in self.asked, True
         if not waiting:
-            callback()
+            for each in callbacks:
+                each()
         elif unasked:
             self._connection.send(Watch((object_id,), True))
 
@@ -152,7 +158,7 @@ class Results:
             connection.send(*watches)
         if listener.left <= 0:
             return True
-        if context.sole is None or not lend or threading.get_ident() != self._main_thread:
+        if context.sole is None or not lend:
             done = connection.wait(listener.is_done, deadline)
         else:
             done = self._block(listener, deadline)
@@ -170,14 +176,14 @@ class Results:
             if connection.wait(listener.is_done, patience) or deadline is not None:
                 return listener.is_done()
         with self._lock:
-            needs_all = deadline is None and listener.left == len(listener.pending)
-            awaited = tuple(itertools.islice(listener.pending, OBJECTS_NAMED if needs_all else 0))
+            is_stuck = deadline is None and listener.left == len(listener.pending)
+            is_stuck = is_stuck and threading.get_ident() == self._main_thread
+            awaited = tuple(itertools.islice(listener.pending, OBJECTS_NAMED if is_stuck else 0))
+        end = self._blocking.begin(awaited)
         try:
-            connection.send(Blocked(True, awaited))
             return connection.wait(listener.is_done, deadline)
         finally:
-            if connection.failure is None:
-                connection.send(Blocked(False))
+            end()
 
     def take(self, ids: Sequence[bytes]) -> list[Value]:
         """After `wait`: all the values, or else just the first error."""

@@ -81,7 +81,7 @@ class Session:
         self.holds, self.connection = holds, connection = attachment.holds, attachment.connection
         self.run_directory, self.pid = attachment.run_directory, os.getpid()
         self.context = context = Context(attachment.attached, job, environment, devices)
-        self.packing = packing = Packing(self._open_store)
+        self.packing = packing = Packing(self._open_store, connection.send)
         self.results = results = Results(connection, holds, context)
         self.getter = Getter(results, packing)
         self.futures = Futures(connection, results, self.getter)

@@ -44,7 +44,7 @@ class Signature:
     def check(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (form := (len(args), *kwargs)) == self._accepted:
             return
-        kinds = type(_Parameter.VAR_KEYWORD)
+        kinds: Any = type(_Parameter.VAR_KEYWORD)
         signature = inspect.Signature(
             [
                 _Parameter(each, kinds(kind), default=... if default else _Parameter.empty)

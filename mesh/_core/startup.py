@@ -39,6 +39,8 @@ class InitResult(Mapping[str, Any]):
         context = session.context
         self.dashboard_url: str | None = None
         self.python_version = ".".join(map(str, sys.version_info[:3]))
+        self.ray_version = getattr(sys.modules.get("ray"), "__version__", None)
+        self.ray_commit = getattr(sys.modules.get("ray"), "__commit__", None)
         self.address_info: dict[str, Any] = {
             "address": context.cluster_address,
             "gcs_address": context.cluster_address,

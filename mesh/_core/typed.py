@@ -21,7 +21,7 @@ class Typed(Generic[F_co]):
     if TYPE_CHECKING:
 
         @overload
-        def remote(
+        def remote(  # type: ignore[overload-overlap]
             self: "Typed[Callable[P, Iterator[R]]]", /, *args: P.args, **kwargs: P.kwargs
         ) -> ObjectRefGenerator[R]: ...
         @overload

@@ -53,6 +53,7 @@ def serve(
     )
     executor = executor_for(session, inbox, Interrupts(session.context))
     session.background.on_end = lambda: os._exit(1)  # Its node is gone.
+    session.connection.on_failure.append(session.background.on_end)
     session.background.start()
     watch_for_forks()
     if set_up is not None:

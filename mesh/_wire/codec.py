@@ -6,6 +6,7 @@ function generated for each record on first use: whatever `decode` returns is we
 """
 
 import functools
+import itertools
 import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from mesh._wire.limits import BATCH_BYTES
 
 Record = TypeVar("Record")
 _Reader = Callable[[Any], Any]
-_SCALARS = (bool, bytes, float, int, str)
+_SCALARS = (bool, bytes, float, int, str, types.NoneType)
 
 _numbers: dict[type, int] = {}
 _classes: dict[int, type] = {}
@@ -108,60 +109,71 @@ _readers = _Readers()
 
 
 @functools.cache
-def _reader(annotation: Any) -> _Reader:
-    """A function that returns decoded data as the annotated type, or raises TypeError."""
-    if annotation is Any:
-        return lambda value: value
-    if hasattr(annotation, "_fields"):
-        return _record_reader(annotation)
-    origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    if origin in (types.UnionType, typing.Union):
-        return _union_reader(parts)
-    readers = [_reader(part) for part in parts if part is not ...]
-
-    def read(value: Any) -> Any:
-        if type(value) is not origin and not (origin is float and type(value) is int):
-            raise TypeError(f"expected {annotation}, got {type(value).__name__}")
-        if origin is dict:
-            return {readers[0](key): readers[1](item) for key, item in value.items()}
-        if not readers:
-            return value
-        if parts[-1] is ...:
-            return tuple(map(readers[0], value))
-        return tuple(reader(item) for reader, item in zip(readers, value, strict=True))
-
-    if origin is not tuple or parts[-1] is not ... or parts[0] not in _SCALARS:
-        return read
-    only = {parts[0]}
-    return lambda value: (
-        value if type(value) is tuple and only.issuperset(map(type, value)) else read(value)
-    )
-
-
-def _union_reader(parts: tuple[Any, ...]) -> _Reader:
-    plain = {part for part in parts if part in _SCALARS or part is types.NoneType}
-    otherwise = _reader(next((part for part in parts if part not in plain), parts[0]))
-    return lambda value: value if type(value) in plain else otherwise(value)
-
-
-def _record_reader(cls: Any) -> _Reader:
-    scope: dict[str, Any] = {"_cls": cls, "_new": tuple.__new__}
-    fields = "".join(f"f{at}, " for at in range(len(cls._fields)))
-    lines = [
-        "def read(record):",
-        "    if type(record) is not tuple: raise TypeError('expected a ' + _cls.__name__)",
-        f"    ({fields}) = record",
-    ]
-    for at, annotation in enumerate(cls.__annotations__.values()):
-        scope[f"read{at}"] = _reader(annotation)
-        if annotation in _SCALARS:
-            unusual = f"type(f{at}) is not {annotation.__name__}"
-        elif typing.get_args(annotation)[-1:] == (...,):
-            unusual = f"f{at} != ()"
-        else:
-            unusual = "True"
-        lines.append(f"    if {unusual}: f{at} = read{at}(f{at})")
-    lines.append(f"    return _new(_cls, ({fields}))")
-    exec("\n".join(lines), scope)
-    reader: _Reader = scope["read"]
+def _reader(cls: Any) -> _Reader:
+    """A function that returns decoded data as this record, or raises TypeError or ValueError."""
+    source = _Source()
+    source.check(cls, "record", "    ")
+    exec("\n".join(["def read(record):", *source.lines, "    return record"]), source.scope)
+    reader: _Reader = source.scope["read"]
     return reader
+
+
+class _Source:
+    """Writes straight-line code that checks a variable, and rebinds it to the typed value."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.scope: dict[str, Any] = {"new": tuple.__new__}
+        self._names = (f"v{number}" for number in itertools.count())
+
+    def check(self, annotation: Any, name: str, indent: str) -> None:
+        origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+        if annotation is Any:
+            return
+        if origin in (types.UnionType, typing.Union):
+            plain = [part for part in parts if part in _SCALARS]
+            self.lines.append(f"{indent}if type({name}) not in {self._constant(frozenset(plain))}:")
+            self.check(next((p for p in parts if p not in plain), parts[0]), name, indent + " ")
+            return
+        container = tuple if hasattr(annotation, "_fields") else origin
+        wrong = f"type({name}) is not {container.__name__}"
+        wrong += f" and type({name}) is not int" if origin is float else ""
+        self.lines.append(f"{indent}if {wrong}: raise TypeError('expected {origin.__name__}')")
+        if origin is dict or parts[-1:] == (...,):
+            self._check_each(parts, name, indent)
+        elif container is tuple:
+            self._check_fields(annotation, parts, name, indent)
+
+    def _check_fields(
+        self, annotation: Any, parts: tuple[Any, ...], name: str, indent: str
+    ) -> None:
+        kinds = parts or tuple(annotation.__annotations__.values())
+        fields = [next(self._names) for _ in kinds]
+        together = f"({''.join(f'{field}, ' for field in fields)})"
+        self.lines.append(f"{indent}{together} = {name}")
+        for kind, field in zip(kinds, fields, strict=True):
+            self.check(kind, field, indent)
+        made = name if all(map(_needs_no_conversion, kinds)) else together
+        made = made if parts else f"new({self._constant(annotation)}, {made})"
+        self.lines.append(f"{indent}{name} = {made}")
+
+    def _check_each(self, parts: tuple[Any, ...], name: str, indent: str) -> None:
+        is_dict, item, items = parts[-1] is not ..., next(self._names), next(self._names)
+        kind = types.GenericAlias(tuple, parts) if is_dict else parts[0]
+        converts = not _needs_no_conversion(kind)
+        self.lines.append(f"{indent}if {name}:")
+        self.lines += [f"{indent} {items} = []"] * converts
+        self.lines.append(f"{indent} for {item} in {name}{'.items()' * is_dict}:")
+        self.check(kind, item, indent + "  ")
+        if converts:
+            self.lines.append(f"{indent}  {items}.append({item})")
+            self.lines.append(f"{indent} {name} = {'dict' if is_dict else 'tuple'}({items})")
+
+    def _constant(self, value: object) -> str:
+        self.scope[name := next(self._names)] = value
+        return name
+
+
+def _needs_no_conversion(annotation: Any) -> bool:
+    parts = typing.get_args(annotation)
+    return not hasattr(annotation, "_fields") and all(map(_needs_no_conversion, parts))

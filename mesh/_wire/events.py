@@ -45,6 +45,13 @@ class Forget(NamedTuple):
     reason: str
 
 
+class Doze(NamedTuple):
+    """Order, and only a hint: leave this local peer unread for a moment, to read more at once."""
+
+    peer: bytes
+    seconds: float
+
+
 class Stop(NamedTuple):
     """Order: end this life of the daemon."""
 

@@ -26,6 +26,7 @@ class Fault(NamedTuple):
     message: str
     actor: bytes = b""
     in_constructor: bool = False
+    call_started: bool = True  # False if the call that it fails is known never to have begun.
 
     def value(self) -> Value:
         return Value(FAULT, pack(self))

@@ -107,7 +107,10 @@ class Attempts:
                 self._adopt(value, attempt.home)
             if value.refs:
                 refs += value.refs
-        self._lending.send(attempt.home, done, refs)
+        if refs:
+            self._lending.send(attempt.home, done, refs)
+        else:
+            self._post.outbox[attempt.home].append(done)
         self.remove(attempt)
 
     def fail(self, attempt: Attempt, status: int, fault: Fault | None = None) -> None:

@@ -5,7 +5,7 @@ a result, that life is known to be over and nothing more is sent to it. When all
 GCS has named the next life, they go again in their first order.
 """
 
-from collections import Counter, deque
+from collections import defaultdict, deque
 from typing import NamedTuple
 
 from mesh._wire import ids
@@ -13,6 +13,7 @@ from mesh._wire.directory import ACTOR, ALIVE, DEAD, PENDING, ActorUpdate
 from mesh._wire.values import Fault
 from mesh_daemons.node.attempts import caller_of, carried
 from mesh_daemons.node.cluster import Cluster
+from mesh_daemons.node.hosting import Hosting
 from mesh_daemons.node.lending import Lending
 from mesh_daemons.node.objects import Objects
 from mesh_daemons.node.order import CallerOrder
@@ -46,16 +47,19 @@ class Callee:
         self.update = ActorUpdate(actor, PENDING, 0, b"", None)
         self.over = -1  # The last life that is known to have ended.
         self.order: CallerOrder[Task] = CallerOrder()
-        self.ready: dict[str, deque[Task]] = {}  # By concurrency group.
+        self.ready: defaultdict[str, deque[Task]] = defaultdict(deque)  # By concurrency group.
         self.flying: dict[Task, bytes] = {}  # To which node.
-        self.sent: Counter[str] = Counter()
+        self.sent: defaultdict[str, int] = defaultdict(int)
         self.returned: list[Task] = []
         # Calls that died with the actor and have no retry, until the GCS says if it will be back.
         self.suspects: list[tuple[Task, Fault]] = []
 
 
 class Calls:
-    def __init__(self, post: Post, cluster: Cluster, objects: Objects, lending: Lending) -> None:
+    def __init__(
+        self, post: Post, cluster: Cluster, objects: Objects, lending: Lending, hosting: Hosting
+    ) -> None:
+        self._hosting = hosting
         self._post, self._cluster, self._objects, self._lending = post, cluster, objects, lending
         self._callees: dict[bytes, Callee] = {}
         self.changed: dict[Callee, None] = {}
@@ -68,25 +72,21 @@ class Calls:
             callee = self._callees[options.actor] = Callee(options.actor)
             self._objects.records[options.actor].tracked = True
             self._cluster.subscribe(ACTOR, options.actor)
-        if not options.concurrency and (task.missing or callee.order):
+        if not options.concurrency and (task.missing or callee.order.lines):
             callee.order.add(caller_of(task.submit), task)
-        if not task.missing:
-            self.unblock(task, callee)
+            if not task.missing:
+                self.unblock(task)
+        elif not task.missing:
+            callee.ready[options.group].append(task)
+            self.changed[callee] = None
 
-    def unblock(self, task: Task, callee: Callee | None = None) -> None:
+    def unblock(self, task: Task) -> None:
         """Also for a task that has finished early, and no longer holds up those behind it."""
-        callee = callee or self._callees[task.plan.options.actor]
+        callee = self._callees[task.plan.options.actor]
         for each in callee.order.unblock(task) if task in callee.order else (task,):
             if not each.missing:
-                self._queue(callee, each).append(each)
+                callee.ready[each.plan.options.group].append(each)
         self.changed[callee] = None
-
-    @staticmethod
-    def _queue(callee: Callee, task: Task) -> deque[Task]:
-        queue = callee.ready.get(task.plan.options.group)
-        if queue is None:
-            queue = callee.ready[task.plan.options.group] = deque()
-        return queue
 
     def node_of(self, task: Task) -> bytes:
         return self._callees[task.plan.options.actor].flying[task]
@@ -96,18 +96,19 @@ class Calls:
         callee = self._callees[task.plan.options.actor]
         del callee.flying[task]
         callee.sent[task.plan.options.group] -= 1
-        self.changed[callee] = None
+        if callee.ready[task.plan.options.group] or callee.update.restart != task.restart:
+            self.changed[callee] = None
 
     def again(self, task: Task) -> None:
         """Retries a call whose actor lives."""
         callee = self._callees[task.plan.options.actor]
-        self._queue(callee, task).appendleft(task)
+        callee.ready[task.plan.options.group].appendleft(task)
         self.changed[callee] = None
 
     def on_life_over(self, task: Task, fault: Fault | None) -> None:
         """After `land`. With a fault, the call had started and may not be tried again."""
         callee = self._callees[task.plan.options.actor]
-        callee.over = max(callee.over, task.restart)
+        callee.over, self.changed[callee] = max(callee.over, task.restart), None
         if fault is None:
             callee.returned.append(task)
         else:
@@ -146,9 +147,10 @@ class Calls:
                 continue
             if callee.flying and next(iter(callee.flying)).restart != update.restart:
                 continue
-            for task in sorted(callee.returned, key=lambda task: -task.number):
-                self._queue(callee, task).appendleft(task)
-            callee.returned.clear()
+            if callee.returned:
+                for task in sorted(callee.returned, key=lambda task: -task.number):
+                    callee.ready[task.plan.options.group].appendleft(task)
+                callee.returned.clear()
             if update.node in self._cluster.down_since:
                 self._fail_unreachable(callee, update.node)
             elif update.node not in self._cluster.dead:
@@ -164,7 +166,10 @@ class Calls:
                     continue
                 task.restart, callee.flying[task] = update.restart, node
                 run = task.run(next_attempt())
-                self._lending.send(node, run, () if node == self._post.me else carried(run))
+                if node == self._post.me:
+                    self._hosting.accept(run, task.plan, node)
+                else:
+                    self._lending.send(node, run, carried(run))
                 sent += 1
             callee.sent[group] = sent
 
@@ -173,15 +178,13 @@ class Calls:
 
     def _fail_all(self, callee: Callee, update: ActorUpdate) -> None:
         assert update.cause is not None
+        for task, _ in callee.suspects:
+            self._fail(task, update.cause._replace(call_started=True))
         queued = (task for queue in callee.ready.values() for task in queue)
-        for task in (
-            *(task for task, _ in callee.suspects),
-            *callee.returned,
-            *queued,
-            *callee.order,
-        ):
-            self._fail(task, update.cause)
-        callee.suspects, callee.returned, callee.ready = [], [], {}
+        for task in (*callee.returned, *queued, *callee.order):
+            self._fail(task, update.cause._replace(call_started=task.failures > 0))
+        for waiting in (callee.suspects, callee.returned, callee.ready):
+            waiting.clear()
 
     def _judge_suspects(self, callee: Callee, update: ActorUpdate) -> None:
         suspects, callee.suspects = callee.suspects, []
@@ -201,7 +204,7 @@ class Calls:
             callee.ready[group] = deque(task for task in queue if task.may_retry())
             for task in queue:
                 if not task.may_retry():
-                    self._fail(task, self.unreachable(task, node))
+                    self._fail(task, self.unreachable(task, node)._replace(call_started=False))
 
     def unreachable(self, task: Task, node: bytes) -> Fault:
         what = f"The {task.plan.title} may or may not run: its actor is"

@@ -4,7 +4,7 @@ An actor's process follows the GCS's record of it: once that shows the actor dea
 life, the process is ended. That one rule covers kills, dropped handles and orphans alike.
 """
 
-from collections import Counter, deque
+from collections import defaultdict, deque
 
 from mesh._wire import ids
 from mesh._wire.directory import ACTOR, DEAD, ActorExited, ActorUpdate
@@ -33,8 +33,8 @@ class Host:
         self.alive = False  # Its constructor has returned.
         self.final = creation.plan.options.retries == 0  # Its death is for good.
         self.order: CallerOrder[Attempt] = CallerOrder()
-        self.queues: dict[str, deque[Attempt]] = {}  # By concurrency group.
-        self.running: Counter[str] = Counter()
+        self.queues: defaultdict[str, deque[Attempt]] = defaultdict(deque)  # By concurrency group.
+        self.running: defaultdict[str, int] = defaultdict(int)
 
 
 class Hosting:
@@ -59,7 +59,7 @@ class Hosting:
             self._attempts.fail(attempt, DECLINED)
             return
         attempt.place = host
-        if attempt.unfetched or host.order:
+        if attempt.unfetched or host.order.lines:
             ordered = not plan.options.concurrency
             host.order.add(caller_of(run.submit) if ordered else run.submit.task, attempt)
             if attempt.unfetched:
@@ -70,10 +70,7 @@ class Hosting:
             self._enqueue(host, attempt)
 
     def _enqueue(self, host: Host, attempt: Attempt) -> None:
-        queue = host.queues.get(attempt.plan.options.group)
-        if queue is None:
-            queue = host.queues[attempt.plan.options.group] = deque()
-        queue.append(attempt)
+        host.queues[attempt.plan.options.group].append(attempt)
         self._changed[host] = None
 
     def has_work(self) -> bool:
@@ -104,12 +101,14 @@ class Hosting:
                 if (attempt := queue.popleft()).place is host:
                     batch.append(attempt)
             host.running[group] = running + len(batch) - before
-        self._workers.give(host.worker, batch)
+        if batch:
+            self._workers.give(host.worker, batch)
 
     def on_done(self, host: Host, attempt: Attempt, done: Done) -> None:
         if attempt.plan.options.kind != CREATION:
             host.running[attempt.plan.options.group] -= 1
-            self._changed[host] = None
+            if host.queues[attempt.plan.options.group]:
+                self._changed[host] = None
         elif done.status == RETURNED:
             host.alive = True
         else:
@@ -169,8 +168,10 @@ class Hosting:
             else:
                 self._attempts.fail(attempt, FAILED if host.final else CRASHED, fault)
         for attempt in [*(a for queue in host.queues.values() for a in queue), *host.order]:
-            if attempt.place is host:
-                self._attempts.fail(attempt, *((FAILED, fault) if host.final else (DECLINED, None)))
+            if attempt.place is host and host.final:
+                self._attempts.fail(attempt, FAILED, fault._replace(call_started=False))
+            elif attempt.place is host:
+                self._attempts.fail(attempt, DECLINED)
         host.queues.clear()
         del self.hosts[host.actor][host.restart]
         if not self.hosts[host.actor]:

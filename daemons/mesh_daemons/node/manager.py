@@ -124,7 +124,7 @@ class Manager(Machine):
     def receive(self, sender: bytes, messages: Any) -> None:
         self._post.now = self.now
         if sender not in self.parts.cluster.dead:
-            super().receive(sender, messages)
+            Machine.receive(self, sender, messages)
 
     def step(self) -> None:
         parts, outbox, me = self.parts, self.outbox, self._post.me
@@ -132,7 +132,7 @@ class Manager(Machine):
         self._post.now = self.now
         while True:
             if me in outbox:
-                super().receive(me, outbox.pop(me))
+                Machine.receive(self, me, outbox.pop(me))
             elif home.woken:
                 home.step()
             elif calls.changed:
@@ -144,10 +144,11 @@ class Manager(Machine):
                     parts.routing.step()
             else:
                 break
-        if not parts.cluster.greeted.issuperset(p for p in outbox if len(p) == ids.NODE_BYTES):
-            for peer in list(outbox):
-                if len(peer) == ids.NODE_BYTES and peer not in parts.cluster.greeted:
-                    parts.cluster.greet(peer)
+        if parts.workers.reporting:
+            parts.workers.doze_on_busy()
+        for peer in tuple(outbox):
+            if len(peer) == ids.NODE_BYTES and peer not in parts.cluster.greeted:
+                parts.cluster.greet(peer)
 
     def tick(self) -> None:
         parts, self._post.now = self.parts, self.now

@@ -8,14 +8,14 @@ Call = TypeVar("Call")
 
 
 class CallerOrder(Generic[Call]):
-    __slots__ = ("_blocked", "_lines")
+    __slots__ = ("_blocked", "lines")
 
     def __init__(self) -> None:
-        self._lines: dict[bytes, deque[Call]] = {}
+        self.lines: dict[bytes, deque[Call]] = {}
         self._blocked: dict[Call, bytes] = {}
 
     def add(self, caller: bytes, call: Call) -> None:
-        self._lines.setdefault(caller, deque()).append(call)
+        self.lines.setdefault(caller, deque()).append(call)
         self._blocked[call] = caller
 
     def unblock(self, call: Call) -> list[Call]:
@@ -23,22 +23,19 @@ class CallerOrder(Generic[Call]):
         caller = self._blocked.pop(call, None)
         if caller is None:
             return []
-        line, free = self._lines[caller], []
+        line, free = self.lines[caller], []
         while line and line[0] not in self._blocked:
             free.append(line.popleft())
         if not line:
-            del self._lines[caller]
+            del self.lines[caller]
         return free
 
     def first(self, caller: bytes) -> Call | None:
-        return self._lines[caller][0] if caller in self._lines else None
+        return self.lines[caller][0] if caller in self.lines else None
 
     def __contains__(self, call: Call) -> bool:
         """Whether the call is blocked."""
         return call in self._blocked
 
-    def __bool__(self) -> bool:
-        return bool(self._lines)
-
     def __iter__(self) -> Iterator[Call]:
-        return (call for line in self._lines.values() for call in line)
+        return (call for line in self.lines.values() for call in line)

@@ -42,7 +42,7 @@ class Parts:
         self.runner = Runner(post, resources, queues, workers, attempts, scheduler, self.hosting)
 
         self.routing = Routing(post, cluster, self.offers, queues, attempts, scheduler, lending)
-        self.calls = Calls(post, cluster, objects, lending)
+        self.calls = Calls(post, cluster, objects, lending, self.hosting)
         self.tasks = Tasks(post, cluster, objects, fetching, self.runner, self.routing, self.calls)
         self.creations = Creations(post, cluster, objects, self.plans, self.tasks)
 

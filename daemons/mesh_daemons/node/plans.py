@@ -7,7 +7,7 @@ from mesh._wire.tasks import CALL, CREATION, STREAMING, Options
 PLANS_KEPT = 4096  # Then the cache starts afresh.
 
 # A busy worker is sent about this much work ahead, and at most this many tasks.
-AHEAD_S, MOST_AHEAD = 0.016, 256
+AHEAD_S, MOST_AHEAD = 0.032, 256
 
 
 class Profile:
@@ -56,5 +56,6 @@ class Plans(dict[bytes, Plan]):
             if len(cache) >= PLANS_KEPT:
                 cache.clear()
         options = unpack(Options, packed)
-        plan = self[packed] = Plan(options, self._profiles.setdefault(options.target, Profile()))
+        key = options.name if options.kind == CALL else options.target
+        plan = self[packed] = Plan(options, self._profiles.setdefault(key, Profile()))
         return plan

@@ -18,8 +18,22 @@ from mesh_daemons.node.workers import Worker
 
 class Queue:
     __slots__ = (
-        "_waiting", "count", "creates", "demand", "depth", "environment", "fetching", "guest", "job",
-        "priority", "since", "stall", "told", "workers", "away", "declined_at",
+        "_waiting",
+        "away",
+        "count",
+        "creates",
+        "declined_at",
+        "demand",
+        "depth",
+        "environment",
+        "fetching",
+        "guest",
+        "job",
+        "priority",
+        "since",
+        "stall",
+        "told",
+        "workers",
     )  # fmt: skip
 
     def __init__(self, key: tuple[Any, ...]) -> None:

@@ -7,6 +7,7 @@ from mesh_daemons.node.plans import Plan
 
 # What a record and its attempt cost besides their arguments, for the limit on the backlog.
 RECORD_BYTES = 1000
+_new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 
 
 class Task:
@@ -31,7 +32,7 @@ class Task:
 
     def run(self, attempt: int) -> Run:
         self.attempt = attempt
-        return Run(self.submit, attempt, self.values, 0.0, self.restart)
+        return _new(Run, (self.submit, attempt, self.values, 0.0, self.restart))
 
     def holds(self) -> tuple[bytes, ...]:
         return self.plan.held + self.submit.dependencies + self.submit.refs

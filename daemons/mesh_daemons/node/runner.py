@@ -22,6 +22,7 @@ from mesh_daemons.node.workers import Worker, Workers
 # Work that is interrupted for its `timeout_s` gets this long to end before its process is killed.
 TIMEOUT_GRACE_S = 1.0
 HOLDERS_NAMED = 8
+PLENTY = 4  # Short attempts at one worker, from which it pays to read its results in batches.
 
 
 def group_removed(plan: Plan, group: bytes) -> Fault:
@@ -70,10 +71,13 @@ class Runner:
         worker.since = scheduler.progress_at = self._post.now
         worker.used = True
         self._attempts.finish(attempt, done)
+        if not plan.options.concurrency:
+            plan.profile.observe(done.elapsed_s)
+            if len(worker.attempts) > PLENTY and done.elapsed_s < AHEAD_S / PLENTY:
+                self._workers.reporting[worker] = None
         if type(owner) is Host:
             self._hosting.on_done(owner, attempt, done)
             return
-        plan.profile.observe(done.elapsed_s)
         if plan.options.max_calls:
             worker.calls[plan.options.target] += 1
             if worker.calls[plan.options.target] >= plan.options.max_calls:
@@ -86,7 +90,7 @@ class Runner:
             return
         scheduler.release(worker)
         if owner.workers and not owner.count:
-            scheduler.rebalance(list(owner.workers), AHEAD_S / 8)
+            scheduler.rebalance(list(owner.workers), AHEAD_S / 16)
 
     def on_blocked(self, session: bytes, blocked: Blocked) -> None:
         worker = self._workers.by_session[session]
@@ -193,7 +197,7 @@ class Runner:
             self._scheduler.release(worker)
 
     def tick(self) -> None:
-        self._scheduler.rebalance(list(self._scheduler.busy), 2 * AHEAD_S)
+        self._scheduler.rebalance(list(self._scheduler.busy), AHEAD_S)
         self._scheduler.return_impatient_guests()
         self._enforce_timeouts()
         self._queues.changed = True  # Patience, reservations and the soft limit go by the clock.

@@ -74,9 +74,8 @@ class Scheduler:
         queues.changed = False
         while self._fetched:
             queue, attempt = self._fetched.pop()
-            if queue.fetching.pop(attempt, 1) is None:
-                if not self._attempts.fails_by_argument(attempt):
-                    queues.put_back(queue, [attempt])
+            if attempt in queue.fetching:
+                self._requeue_fetched(queue, attempt)
         reserved = self._prepare_groups() if self._preparing else set()
         contended = set(reserved)
         for queue in queues.ranked():
@@ -139,10 +138,13 @@ class Scheduler:
         self._attempts.fetch(attempt, fetched)
         at_once = False
         if not attempt.unfetched:
-            del queue.fetching[attempt]
-            if not self._attempts.fails_by_argument(attempt):
-                self._queues.put_back(queue, [attempt])
+            self._requeue_fetched(queue, attempt)
         return True
+
+    def _requeue_fetched(self, queue: Queue, attempt: Attempt) -> None:
+        del queue.fetching[attempt]
+        if not self._attempts.fails_by_argument(attempt):
+            self._queues.put_back(queue, [attempt])
 
     def _worker_for(self, queue: Queue, grant: Grant) -> Worker | None:
         workers, kind = (

@@ -330,10 +330,11 @@ class Tasks:
         home = cancel.task[: ids.NODE_BYTES]
         if home != self._post.me:
             self._post.send(home, cancel)
-        elif (task := self.table.get(ids.task_of(cancel.task))) is not None:
-            if task.plan.options.kind != CREATION:
-                fault = Fault("TaskCancelledError", f"The {task.plan.title} was cancelled.")
-                self.cancel(task, fault, cancel.force, cancel.recursive)
+            return
+        task = self.table.get(ids.task_of(cancel.task))
+        if task is not None and task.plan.options.kind != CREATION:
+            fault = Fault("TaskCancelledError", f"The {task.plan.title} was cancelled.")
+            self.cancel(task, fault, cancel.force, cancel.recursive)
 
     def cancel(self, task: Task, fault: Fault, force: bool, recursive: bool = False) -> None:
         task.cancelled = task.cancelled or fault
@@ -361,9 +362,9 @@ class Tasks:
         fault = Fault("TaskCancelledError", "The task was stopped, since its driver has exited.")
         for task in list(self.table.values()):
             options = task.plan.options
-            if options.job == job and options.kind == TASK and task.missing >= 0:
-                if not only_drivers or task.submit.task.startswith(job):
-                    self.cancel(task, fault, force=True)
+            chosen = task.submit.task.startswith(job) if only_drivers else options.job == job
+            if chosen and options.kind == TASK and task.missing >= 0:
+                self.cancel(task, fault, force=True)
 
     def on_node_lost(self, node: bytes, cause: str | None) -> None:
         """It has died of `cause`, or else cannot be reached."""

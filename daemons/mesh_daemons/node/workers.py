@@ -10,6 +10,7 @@ from collections import Counter
 from typing import Any, Protocol
 
 from mesh._wire import ids
+from mesh._wire.events import SHELL, Doze
 from mesh._wire.limits import UNITS
 from mesh._wire.pool import KillWorker, StartWorker, WorkerExited
 from mesh._wire.session import Quit
@@ -20,6 +21,12 @@ from mesh_daemons.node.resources import Grant
 
 IDLE_S = 3.0  # After this long, idle workers beyond one for each CPU are told to quit.
 QUIT_S = 30.0  # Time that a worker gets to clean up before it is killed.
+
+# Each result that a worker sends wakes the node, which takes a core from some worker to hear it. So
+# while a worker has plenty queued, its results are read in batches, and up to this much later.
+MOST_DOZE_S = 0.008
+LEAST_DOZE_S = 0.001  # The resolution of timers.
+ATTEMPT_S = 20e-6  # What any attempt costs a worker, besides its function.
 
 # Job, environment, GPUs and threads. Tasks that agree on these may share a worker.
 Kind = tuple[bytes, bytes, tuple[int, ...], int]
@@ -70,6 +77,7 @@ class Workers:
         self.by_session: dict[bytes, Worker] = {}
         self.starting: Counter[bytes] = Counter()  # By environment.
         self._idle: dict[Kind, list[Worker]] = {}
+        self.reporting: dict[Worker, None] = {}  # In this step, with much left to do.
         self.volunteers: dict[bytes, tuple[bytes, int]] = {}  # Session and pid, by actor.
         self.device_names: tuple[str, ...] = ()
 
@@ -115,6 +123,16 @@ class Workers:
                 self._tickets.issue(worker.session, worker.sent + 1, len(attempts))
             worker.sent += len(attempts)
             self._post.outbox[worker.session] += [attempt.run for attempt in attempts]
+
+    def doze_on_busy(self) -> None:
+        for worker in self.reporting:
+            first = worker.current()
+            if first is None or first.plan.options.concurrency or worker.blocked_at is not None:
+                continue
+            queued_s = (len(worker.attempts) - 1) * (first.plan.profile.mean_s + ATTEMPT_S)
+            if (seconds := min(queued_s / 2, MOST_DOZE_S)) >= LEAST_DOZE_S:
+                self._post.send(SHELL, Doze(worker.session, seconds))
+        self.reporting.clear()
 
     def recall(self, worker: Worker) -> list[Attempt]:
         """Takes back, in order, all that the worker has not started."""

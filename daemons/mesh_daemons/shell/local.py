@@ -13,7 +13,7 @@ from typing import Any
 
 from mesh._wire.channel import GREETING, MAGIC, READ_BYTES, Reassembler, framed
 from mesh._wire.codec import Encoder, MalformedError
-from mesh._wire.events import Congested, Lost
+from mesh._wire.events import Congested, Doze, Lost
 from mesh._wire.limits import CONGESTED_BYTES, PROTOCOL_VERSION
 from mesh._wire.session import ASIDE, Refused
 from mesh_daemons.shell import log
@@ -77,7 +77,7 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._main = self._side = _Writer(stream, lambda _: None)
         self._reassembler = Reassembler()
-        self._pidfd = -1
+        self._pidfd, self._dozing = -1, False
         self.descriptors: list[int] = []
         self._loop.add_reader(stream.fileno(), self._greet)
 
@@ -137,6 +137,18 @@ class Channel:
             return self.close(f"its greeting was unusable: {error}")
         self._loop.add_reader(self._stream.fileno(), self._read)
 
+    def doze(self, seconds: float) -> None:
+        if not self._dozing:
+            self._dozing = True
+            self._loop.remove_reader(self._stream.fileno())
+            self._loop.call_later(seconds, self._wake)
+
+    def _wake(self) -> None:
+        self._dozing = False
+        if self.name in self._server.channels:
+            self._loop.add_reader(self._stream.fileno(), self._read)
+            self._read()
+
     def _on_congested(self, congested: bool) -> None:
         self._loop.call_soon(self._server.deliver, self.name, [Congested(congested)])
 
@@ -190,6 +202,10 @@ class LocalServer:
         self._listener.listen(4096)
         self._listener.setblocking(False)
         self._resume()
+
+    def doze(self, order: Doze) -> None:
+        if (channel := self.channels.get(order.peer)) is not None:
+            channel.doze(order.seconds)
 
     def _resume(self) -> None:
         if self._listener is not None:

@@ -113,8 +113,8 @@ class Network:
                     route.socket.send(route.identity, _MORE)
                     route.socket.send(frame, _NOBLOCK)
                     return route.socket
-            except zmq.ZMQError:
-                pass  # It has hung up.
+            except zmq.ZMQError:  # It has hung up. A failed send can swallow an edge too.
+                self._loop.call_soon(self._drain, route.socket)
             del self._callers[peer]
             route = None
         if route is None and (route := self._call(peer)) is None:
