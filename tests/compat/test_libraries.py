@@ -23,7 +23,7 @@ def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("libraries")
     uv = [sys.executable, "-m", "uv", "--quiet"]
     install = [*uv, "pip", "install", "--compile-bytecode", "--python", folder]
-    libraries = ["prefect==3.9.8", "modin==0.37.1", "apache-hamilton==1.90.0"]
+    libraries = ["prefect==3.9.8", "modin==0.37.1", "apache-hamilton==1.90.0", "unidist==0.7.2"]
     subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
     subprocess.run([*install, "--editable", HERE.parents[1], *libraries], check=True)
     subprocess.run([*install, "--no-deps", "prefect-ray==0.6.0"], check=True)
@@ -31,7 +31,9 @@ def programs(tmp_path_factory):
     return folder / "bin"
 
 
-@pytest.mark.parametrize("name", ["prefect_flow", "modin_frames", "hamilton_graph"])
+@pytest.mark.parametrize(
+    "name", ["prefect_flow", "modin_frames", "hamilton_graph", "unidist_tasks"]
+)
 def test_a_library_gives_its_serial_results(programs, tmp_path, name):
     environment = os.environ | NO_TELEMETRY | {"PREFECT_HOME": str(tmp_path)}
     environment["PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS"] = "300"
