@@ -10,6 +10,28 @@ from mesh.serve._limits import HEAD_BYTES, STALLED_CLIENT_S
 _TOO_LARGE = f"The request's line and headers exceed {HEAD_BYTES} bytes.".encode()
 
 
+class Cork:
+    """Stands in for a response's transport, so that head and body leave in one system call."""
+
+    __slots__ = ("_cycle", "_pieces", "_transport", "write")
+
+    def __init__(self, send: Any) -> None:
+        self._cycle = send.__self__
+        self._transport, self._cycle.transport = self._cycle.transport, self
+        self._pieces: list[bytes] = []
+        self.write = self._pieces.append
+
+    def pull(self) -> None:
+        self._cycle.transport = self._transport
+        if self._pieces and not self._transport.is_closing():
+            self._transport.write(b"".join(self._pieces))
+        self._pieces.clear()
+
+    def close(self) -> None:
+        self.pull()
+        self._transport.close()
+
+
 class Connection(HttpToolsProtocol):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

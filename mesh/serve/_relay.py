@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from mesh.serve._limits import STALLED_CLIENT_S
+from mesh.serve._protocol import Cork
 from mesh.serve._specs import Message
 
 CLOSING_S = 5.0  # A WebSocket's handler has this long to end by itself once the client has left.
@@ -44,8 +45,13 @@ class Client:
         if self.request_id:
             headers.append((b"x-request-id", self.request_id))
         start = {"type": f"{prefix}http.response.start", "status": status, "headers": headers}
-        await self._send(start)
-        await self._send({"type": f"{prefix}http.response.body", "body": body})
+        cork = Cork(self._send) if self.is_http else None
+        try:
+            await self._send(start)
+            await self._send({"type": f"{prefix}http.response.body", "body": body})
+        finally:
+            if cork is not None:
+                cork.pull()
 
     async def forward(self, message: Message) -> None:
         if message["type"] == "http.response.start":
