@@ -26,7 +26,6 @@ SKEW_S = 1.0  # Between clocks. More earns a warning: logs and timelines would m
 PEERS_TRIED = 8  # By each node: all pairs of a small cluster, and a ring through a large one.
 ANSWER_TIMEOUT_S = 4.0
 _THREADS = 32
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 class Finding(NamedTuple):
@@ -54,7 +53,7 @@ def doctor(address: options.Address = "", as_json: options.Json = False) -> None
 def _versions() -> Finding:
     detail = (
         f"mesh {importlib.metadata.version('mesh-runtime')}, protocol {PROTOCOL_VERSION}, "
-        f"Python {_PYTHON}, ZeroMQ {zmq.zmq_version()}"
+        f"Python {reach.PYTHON}, ZeroMQ {zmq.zmq_version()}"
     )
     if not zmq.has("curve"):
         return Finding("versions", FAILED, f"{detail}, which lacks CURVE: install pyzmq's wheel")
@@ -119,8 +118,8 @@ def _cluster(address: str) -> Iterator[Finding]:
         return
     yield Finding("GCS", OK, f"answers at {cluster.address}, with {len(nodes)} living nodes")
     yield from _clock("GCS", skew_s)
-    if state["python"] != _PYTHON:
-        detail = f"the cluster runs {state['python']}, so a driver with {_PYTHON} is refused"
+    if state["python"] != reach.PYTHON:
+        detail = f"the cluster runs {state['python']}, so a driver with {reach.PYTHON} is refused"
         yield Finding("Python", FAILED, detail)
     peers = [(nodes[at + 1 :] + nodes[:at])[:PEERS_TRIED] for at in range(len(nodes))]
     with ThreadPoolExecutor(_THREADS) as threads:
@@ -144,7 +143,7 @@ def _node(
         yield Finding(name, WARNING, f"takes no work: {state['closed']}")
     yield from (Finding(name, FAILED, trouble) for trouble in troubles)
     if not troubles:
-        yield Finding(name, OK, f"answers at {node['address']}, and reaches {len(peers)} others")
+        yield Finding(name, OK, f"answers at {node['address']}, and reaches its peers")
 
 
 def _unreached(client: Client, peers: list[dict[str, Any]]) -> Iterator[str]:

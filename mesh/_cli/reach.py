@@ -10,6 +10,7 @@ from mesh._cli.terminal import CommandError
 from mesh._wire import addresses, ids
 from mesh._wire.client import Client
 
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 ANSWER_TIMEOUT_S = 10.0  # For a question that a daemon answers from its tables.
 
 

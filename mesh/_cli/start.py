@@ -1,6 +1,7 @@
 """`mesh start` and `mesh stop`: a node on this machine, whose daemons are restarted if they die."""
 
 import contextlib
+import errno
 import os
 import signal
 import socket
@@ -10,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from mesh import _launch
-from mesh._cli import options, terminal
+from mesh._cli import options, reach, terminal
 from mesh._cli.options import flag, port_flag
 from mesh._cli.terminal import CommandError
 from mesh._wire import addresses, ids
@@ -83,11 +84,12 @@ def start(
     address = "" if head else _find_cluster(address)
     load_secret(create=head)
     ip = ip or addresses.own_ip(addresses.host_and_port(address)[0])
-    host = host or (ip if socket.gethostbyname(ip).startswith("127.") else "0.0.0.0")
+    host = host or _interface_for(ip)
     if node_port is None and head and is_free(host, DRIVER_PORT):
         node_port = DRIVER_PORT
     # These two are printed for others to use, so every later life must have the same.
-    port, node_port = port or _free_port(host), node_port or _free_port(host)
+    port, node_port = _claim(host, port if head else 0), _claim(host, node_port or 0)
+    _claim(host, store_port)
     common = {"host": host, "link_grace_s": link_grace_s}
     store = {"port": store_port, "capacity": store_memory, "spill_directory": spill_directory}
     fields: dict[str, dict[str, Any]] = {
@@ -133,21 +135,36 @@ def _find_cluster(address: str) -> str:
                 f"{address} is a node's port, not the GCS's: give the address that "
                 "`mesh start --head` printed"
             )
-        client.request("status", timeout_s=3)
+        python = client.request("status", timeout_s=3)["python"]
+    if python != reach.PYTHON:
+        raise CommandError(f"the cluster runs Python {python}, and this node Python {reach.PYTHON}")
     return "{}:{}".format(*addresses.host_and_port(address))
 
 
-def _free_port(host: str) -> int:
-    with socket.create_server((host, 0)) as probe:
-        return int(probe.getsockname()[1])
+def _interface_for(ip: str) -> str:
+    try:
+        resolved = socket.gethostbyname(ip)
+    except OSError:
+        raise CommandError(f"--node-ip-address: {ip!r} is not an address or known name") from None
+    return resolved if resolved.startswith("127.") else "0.0.0.0"
+
+
+def _claim(host: str, port: int) -> int:
+    """The port, or for 0 any, once it is seen to be free."""
+    try:
+        with socket.create_server((host, port)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        taken = error.errno == errno.EADDRINUSE
+        cause = "the port is taken by another program" if taken else error.strerror
+        raise CommandError(f"cannot listen on {host}:{port}: {cause}") from None
 
 
 def is_free(host: str, port: int) -> bool:
     try:
-        socket.create_server((host, port)).close()
-    except OSError:
+        return bool(_claim(host, port))
+    except CommandError:
         return False
-    return True
 
 
 def _bring_up(

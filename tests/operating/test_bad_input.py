@@ -19,6 +19,7 @@ CAUSES = {
     "taken node port": "the port is taken",
     "taken store port": "the port is taken",
     "other Python": "this node Python 3.99",
+    "other Python, found by the GCS": "this node Python 3.99",
     "other protocol": "protocol version",
     "not a database": "as the GCS's database",
     "bad resources": "--resources must be JSON",
@@ -55,6 +56,10 @@ def attempts(shared_machine, head):
             "taken node port": ([*join, "--node-manager-port", port], {}),
             "taken store port": ([*join, "--object-manager-port", port], {}),
             "other Python": (
+                join,
+                patched("command", "from mesh._cli import reach; reach.PYTHON = '3.99'"),
+            ),
+            "other Python, found by the GCS": (
                 join,
                 patched("python", "from mesh_daemons.shell import lives; lives.PYTHON = '3.99'"),
             ),
