@@ -16,7 +16,7 @@ from mesh._wire.pool import (
 )
 from mesh._wire.session import Reply, Request
 from mesh_daemons.pool import events
-from mesh_daemons.pool.output import Lines
+from mesh_daemons.pool.output import CrashReport, Lines
 from mesh_daemons.shell.machine import Machine, RefusalError
 
 REPORT_S = 1.0
@@ -29,7 +29,9 @@ LAST_LINES, LAST_LINE_CHARACTERS = 30, 400
 
 
 class _Worker:
-    __slots__ = ("dropped", "killed", "last", "pid", "remark", "start", "started_at", "streams")
+    __slots__ = (
+        "crash", "dropped", "killed", "last", "pid", "remark", "start", "started_at", "streams",
+    )  # fmt: skip
 
     def __init__(self, start: StartWorker, now: float) -> None:
         self.start, self.started_at = start, now
@@ -37,6 +39,7 @@ class _Worker:
         self.killed = False
         self.remark = ""  # Added to the cause of its end.
         self.streams: dict[int, Lines] = {}
+        self.crash = CrashReport()
         self.last: deque[str] = deque(maxlen=LAST_LINES)
         self.dropped = 0  # Lines that the node has not yet been told of.
 
@@ -157,6 +160,8 @@ class PoolMachine(Machine):
         self._forward(worker, stream, worker.streams[stream].flush(final))
 
     def _forward(self, worker: _Worker, stream: int, lines: list[str]) -> None:
+        if stream == 2:
+            lines = worker.crash.trim(lines)
         worker.last.extend(line[:LAST_LINE_CHARACTERS] for line in lines[-LAST_LINES:])
         if self._congested:
             worker.dropped += len(lines)

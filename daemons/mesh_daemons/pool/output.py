@@ -5,7 +5,9 @@ import codecs
 LINE_CHARACTERS = 1 << 16  # A longer line is sent in pieces of this length.
 PAUSE_S = 0.5  # A line without its end is sent once nothing has been added for this long.
 REDRAW_S = 1.0  # A line that carriage returns keep redrawing is sent this often.
+CRASH_FRAMES = 12  # The innermost, of the thread that crashed.
 
+_SDK_FOLDER = "/mesh/_core/"
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -52,6 +54,32 @@ class Lines:
         self.partial = ""
         self._was_cut |= bool(line)
         return [line] if line else []
+
+
+class CrashReport:
+    """Cuts the stacks that faulthandler prints at a crash down to the user's own frames."""
+
+    __slots__ = ("_began", "_frames_left")
+
+    def __init__(self) -> None:
+        self._began, self._frames_left = False, 0
+
+    def trim(self, lines: list[str]) -> list[str]:
+        return [line for line in lines if self._keeps(line)]
+
+    def _keeps(self, line: str) -> bool:
+        if not self._began:
+            self._began = line.startswith("Fatal Python error: ")
+            return True
+        if line.startswith("Current thread "):
+            self._frames_left = CRASH_FRAMES
+        elif line.startswith('  File "'):
+            self._frames_left = 0 if _SDK_FOLDER in line else max(self._frames_left, 0)
+            self._frames_left -= 1
+            return self._frames_left >= 0
+        elif line.startswith("Extension modules: "):
+            self._began = False
+        return bool(line) and not line.startswith(("Current thread ", "Thread 0x", "Extension mod"))
 
 
 def _last_drawing(line: str) -> str:
