@@ -36,7 +36,7 @@ __all__ = [
 
 
 def ask(verb: str, /, node_id: str = "", daemon: str = "node", **arguments: Any) -> Any:
-    """Puts a question to "gcs", or to the "node", "store" or "pool" of a node: by default this one."""
+    """Asks the "gcs", or the "node", "store" or "pool" of a node: by default this one."""
     session = state.require()
     node = bytes.fromhex(node_id) or session.context.node
     to = {"gcs": ids.GCS, "node": node, "store": ids.store_of(node), "pool": ids.pool_of(node)}

@@ -120,7 +120,8 @@ class RemoteFunction(CallsWithOptions, Typed[F_co]):
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         name = self.__name__
         raise TypeError(
-            f"Remote functions cannot be called directly. Instead of '{name}()', use '{name}.remote()'."
+            f"Remote functions cannot be called directly. Instead of '{name}()', use "
+            f"'{name}.remote()'."
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -53,8 +53,8 @@ def remote(*targets: Any, **options: Any) -> Any:
             )
         if inspect.iscoroutinefunction(target) or inspect.isasyncgenfunction(target):
             raise ValueError(
-                f"'async def' cannot be a task: call {target.__name__} with asyncio.run from a plain "
-                "function, or make it a method of an actor."
+                f"'async def' cannot be a task: call {target.__name__} with asyncio.run from a "
+                "plain function, or make it a method of an actor."
             )
         return RemoteFunction(target, rules.checked(options, rules.TASK))
 

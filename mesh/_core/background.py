@@ -1,4 +1,4 @@
-"""The session's one standing thread: it reads the side channel, and sends releases in quiet times."""
+"""The session's one standing thread: it reads the side channel, and sends idle releases."""
 
 import contextlib
 import socket

@@ -20,7 +20,7 @@ class Blocking:
         self._waits = 0
 
     def begin(self, awaited: tuple[bytes, ...] = ()) -> Callable[[], None]:
-        """Returns what ends this wait. `awaited` are objects without which the task cannot go on."""
+        """Returns what ends this wait. The task cannot go on without the `awaited` objects."""
         execution = self._context.sole
         with self._lock:
             if execution is not self._execution:  # An earlier task's waits no longer count.

@@ -25,7 +25,7 @@ from mesh._wire.tasks import CREATION, DYNAMIC, RETURNED, Run
 
 
 def serve_on_threads(executor: Executor, context: Context) -> None:
-    """A group has its own threads, started as they are needed, so thread-local state stays in it."""
+    """A group has its own threads, started on demand, so thread-local state stays in it."""
     groups: dict[str, tuple[queue.SimpleQueue[Execution], list[int]]] = {}
     finished: deque[str] = deque()
 

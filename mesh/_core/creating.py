@@ -31,7 +31,7 @@ def create_actor(
     options: Mapping[str, Any],
     arguments: tuple[Sequence[str], tuple[Any, ...], dict[str, Any]],
 ) -> ActorHandle[Any]:
-    """`code` is the pickled class with the refs inside it; empty if this driver is to be the actor."""
+    """`code` is the pickled class and the refs in it; empty if this driver will be the actor."""
     context, connection, packed = session.context, session.connection, pack(description)
     names, args, kwargs = arguments
     detached, name = options.get("lifetime") == "detached", options.get("name") or ""

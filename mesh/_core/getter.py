@@ -21,7 +21,7 @@ class Getter:
 
     def one(self, object_id: bytes, deadline: float | None = None) -> Any:
         values = self._results.values
-        if object_id not in values and not self._results.wait((object_id,), None, deadline):
+        if object_id not in values and not self._results.wait_for(object_id, deadline):
             raise NotInTimeError(object_id)
         value = values.get(object_id)
         if value is not None and value.kind == INLINE:

@@ -19,57 +19,68 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# An actor's class may define these for its own instances, but they say nothing of a handle.
+_PROTOCOL = frozenset({"__getattr__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"})
 
-class _Route:
-    """One method with one set of options. It does not hold the actor, so a handle can cache it."""
 
-    __slots__ = ("name", "options", "session", "signature", "template")
+class _Actor:
+    """What a handle and its methods share. No cycle runs through it, so its ref goes on time."""
 
-    def __init__(self, name: str, parameters: Any, options: dict[str, Any]) -> None:
-        self.name, self.options, self.signature = name, options, signature_for(parameters)
-        self.session: Session | None = None
-        self.template: Template
+    __slots__ = ("description", "packed", "pending", "ref")
+
+    def __init__(self, ref: ObjectRef[Any], packed: bytes) -> None:
+        self.ref, self.packed, self.description = ref, packed, described(packed)
+        limited = self.description.max_pending_calls > 0
+        self.pending: deque[ObjectRef[Any]] | None = deque() if limited else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Actor, (self.ref, self.packed)
+
+    def __repr__(self) -> str:
+        return f"Actor({self.description.class_name}, {self.ref.hex()})"
 
 
 class ActorMethod(CallsWithOptions):
     """A method of one actor. Call it with `.remote()`."""
 
-    __slots__ = ("_actor", "_route")
+    __slots__ = ("_name", "_options", "_session", "_signature", "_target", "_template")
     __module__ = "mesh.actor"
+    _template: Template
 
-    def __init__(self, actor: "ActorHandle[Any]", route: _Route) -> None:
-        self._actor, self._route = actor, route
+    def __init__(self, target: _Actor, name: str, options: dict[str, Any]) -> None:
+        self._target, self._name, self._options = target, name, options
+        self._signature = signature_for(target.description.methods[name].parameters)
+        self._session: Session | None = None
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
-        route, session = self._route, state.session or state.require()
-        if route.session is not session:
-            route.template, route.session = self._plan(session), session
-        if kwargs or not route.signature.fewest <= len(args) <= route.signature.most:
-            route.signature.check(route.template.name, args, kwargs)
-        if self._actor._mesh_pending is not None:
+        signature, session = self._signature, state.session or state.require()
+        if self._session is not session:
+            self._template, self._session = self._plan(session), session
+        if kwargs or not signature.fewest <= len(args) <= signature.most:
+            signature.check(self._template.name, args, kwargs)
+        if self._target.pending is not None:
             return self._submit_counted(session, args, kwargs)
-        return session.submitter.submit(route.template, args, kwargs)
+        return session.submitter.submit(self._template, args, kwargs)
 
     def options(self, **options: Any) -> "ActorMethod":
-        route, given = self._route, rules.checked(options, rules.METHOD)
-        if given.get("retry_exceptions") is not None:
+        given = {k: v for k, v in rules.checked(options, rules.METHOD).items() if v is not None}
+        if "retry_exceptions" in given:
             given["retry_exceptions"] = planning.private_of(given["retry_exceptions"], False)
-        merged = route.options | {name: value for name, value in given.items() if value is not None}
-        parameters = self._actor._mesh_class.methods[route.name].parameters
-        return ActorMethod(self._actor, _Route(route.name, parameters, merged))
+        return ActorMethod(self._target, self._name, self._options | given)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:
         from mesh.dag import ClassMethodNode
 
-        node, count = ClassMethodNode(self, args, kwargs), self._route.options.get("num_returns")
+        node, count = ClassMethodNode(self, args, kwargs), self._options.get("num_returns")
         return node._outputs(count) if isinstance(count, int) and count > 1 else node
 
+    @property
+    def _actor(self) -> "ActorHandle[Any]":
+        return ActorHandle(self._target.ref, self._target.packed)
+
     def _plan(self, session: "Session") -> Template:
-        route, actor = self._route, self._actor._mesh_class
-        title, group = (
-            f"{actor.class_name}.{route.name}",
-            route.options.get("concurrency_group") or "",
-        )
+        given, actor = self._options, self._target.description
+        title, group = f"{actor.class_name}.{self._name}", given.get("concurrency_group") or ""
         if group and group not in actor.groups:
             raise ValueError(
                 f"{actor.class_name} has no concurrency group {group!r}: {sorted(actor.groups)}."
@@ -77,18 +88,18 @@ class ActorMethod(CallsWithOptions):
         options = Options(
             kind=CALL,
             job=session.context.job,
-            target=route.name,
-            actor=self._actor._mesh_ref._id,
-            retries=planning.given(route.options, "max_task_retries", actor.max_task_retries),
+            target=self._name,
+            actor=self._target.ref._id,
+            retries=planning.given(given, "max_task_retries", actor.max_task_retries),
             group=group,
             concurrency=actor.groups[group] if group else actor.concurrency,
-            private=route.options.get("retry_exceptions") or b"",
-            **planning.running_fields(route.options, actor.methods[route.name].is_generator, title),
+            private=given.get("retry_exceptions") or b"",
+            **planning.running_fields(given, actor.methods[self._name].is_generator, title),
         )
-        return Template(options, route.signature.names)
+        return Template(options, self._signature.names)
 
     def _submit_counted(self, session: "Session", args: Any, kwargs: dict[str, Any]) -> Any:
-        pending, limit = self._actor._mesh_pending, self._actor._mesh_class.max_pending_calls
+        pending, limit = self._target.pending, self._target.description.max_pending_calls
         results = session.results
         assert pending is not None
         if len(pending) >= limit:
@@ -97,9 +108,9 @@ class ActorMethod(CallsWithOptions):
                 if ref._id in results.values or ref._id in results.elsewhere:
                     pending.remove(ref)
         if len(pending) >= limit:
-            text = f"{self._actor!r} has {limit} calls pending, which is its max_pending_calls."
+            text = f"{self._target!r} has {limit} calls pending, which is its max_pending_calls."
             raise make_error("PendingCallsLimitExceeded", text)
-        result = session.submitter.submit(self._route.template, args, kwargs)
+        result = session.submitter.submit(self._template, args, kwargs)
         if isinstance(result, ObjectRefGenerator):
             pending.append(result.completed())
         elif result is not None:
@@ -107,17 +118,16 @@ class ActorMethod(CallsWithOptions):
         return result
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        name = self._route.name
         raise TypeError(
-            f"Actor methods cannot be called directly. Instead of 'actor.{name}()', use "
-            f"'actor.{name}.remote()'."
+            f"Actor methods cannot be called directly. Instead of 'actor.{self._name}()', use "
+            f"'actor.{self._name}.remote()'."
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild_method, (self._actor, self._route.name, self._route.options)
+        return ActorMethod, (self._target, self._name, self._options)
 
     def __repr__(self) -> str:
-        return f"<method {self._route.name} of {self._actor!r}>"
+        return f"<method {self._name} of {self._target!r}>"
 
 
 class ActorHandle(Generic[T]):
@@ -126,27 +136,20 @@ class ActorHandle(Generic[T]):
     __module__ = "mesh.actor"
 
     def __init__(self, ref: ObjectRef[Any], description: bytes) -> None:
-        self._mesh_ref, self._mesh_description = ref, description
-        self._mesh_class = described(description)
-        self._mesh_routes: dict[str, _Route] = {}
-        limited = self._mesh_class.max_pending_calls > 0
-        self._mesh_pending: deque[ObjectRef[Any]] | None = deque() if limited else None
+        self._mesh_ref, self._mesh_target = ref, _Actor(ref, description)
 
     def __getattr__(self, name: str) -> ActorMethod:
         if name.startswith("_mesh_"):
             raise AttributeError(name)
-        if (route := self._mesh_routes.get(name)) is None:
-            method = self._mesh_class.methods.get(name)
-            if method is None or name in _PROTOCOL:
-                raise AttributeError(self._mesh_lacks(name), name=name, obj=self)
-            route = self._mesh_routes[name] = _Route(name, method.parameters, method.options)
-        return ActorMethod(self, route)
-
-    def _mesh_lacks(self, name: str) -> str:
-        text = f"Actor {self._mesh_class.class_name} has no method {name!r}."
-        if name.startswith("_"):
-            return text
-        return f"{text} A handle reaches only methods that the class defines, not attributes."
+        actor = self._mesh_target.description
+        if name not in actor.methods or name in _PROTOCOL:
+            text = f"Actor {actor.class_name} has no method {name!r}."
+            if not name.startswith("_"):
+                text += " A handle reaches only methods that the class defines, not attributes."
+            raise AttributeError(text)
+        method = ActorMethod(self._mesh_target, name, actor.methods[name].options)
+        setattr(self, name, method)
+        return method
 
     @property
     def _actor_id(self) -> ActorID:
@@ -155,10 +158,10 @@ class ActorHandle(Generic[T]):
     _ray_actor_id = _actor_id
 
     def __dir__(self) -> list[str]:
-        return [*self._mesh_class.methods]
+        return [*self._mesh_target.description.methods]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActorHandle, (self._mesh_ref, self._mesh_description)
+        return ActorHandle, (self._mesh_ref, self._mesh_target.packed)
 
     def __copy__(self) -> Self:
         return self
@@ -173,12 +176,4 @@ class ActorHandle(Generic[T]):
         return hash(self._mesh_ref)
 
     def __repr__(self) -> str:
-        return f"Actor({self._mesh_class.class_name}, {self._mesh_ref.hex()})"
-
-
-# An actor's class may define these for its own instances, but they say nothing of a handle.
-_PROTOCOL = frozenset({"__getattr__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"})
-
-
-def _rebuild_method(actor: ActorHandle[Any], name: str, options: dict[str, Any]) -> ActorMethod:
-    return ActorMethod(actor, _Route(name, actor._mesh_class.methods[name].parameters, options))
+        return repr(self._mesh_target)

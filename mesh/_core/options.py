@@ -20,6 +20,10 @@ def _is_amount(value: Any) -> bool:
     return number and (value == 0 or 1 / UNITS <= value < 2**62 / UNITS)
 
 
+def _is_custom(name: Any) -> bool:
+    return isinstance(name, str) and name not in ("CPU", "GPU") and "@" not in name
+
+
 def _are_exceptions(value: Any) -> bool:
     return isinstance(value, bool) or all(
         isinstance(each, type) and issubclass(each, BaseException) for each in value
@@ -41,16 +45,15 @@ _ANY = _Rule((object,), "")
 _PLACEMENT = {
     "num_cpus": _AMOUNT,
     "num_gpus": _Rule(
-        _NUMBER, "a fraction of one GPU, or a whole number", lambda n: _is_amount(n) and (n < 1 or n % 1 == 0)
+        _NUMBER,
+        "a fraction of one GPU, or a whole number",
+        lambda n: _is_amount(n) and (n < 1 or n % 1 == 0),
     ),
     "memory": _AMOUNT,
     "resources": _Rule(
         (dict,),
-        "a dict of names and amounts, without CPU and GPU (use num_cpus and num_gpus)",
-        lambda amounts: all(
-            isinstance(name, str) and name not in ("CPU", "GPU") and "@" not in name and _is_amount(n)
-            for name, n in amounts.items()
-        ),
+        "a dict of names and amounts, without CPU or GPU (use num_cpus and num_gpus) or an @",
+        lambda amounts: all(_is_custom(name) and _is_amount(n) for name, n in amounts.items()),
     ),
     "accelerator_type": _TEXT,
     "label_selector": _Rule((dict,), "a dict of strings", _is_text_map),
@@ -59,12 +62,14 @@ _PLACEMENT = {
         '"DEFAULT", "SPREAD" or a strategy from mesh.util.scheduling_strategies',
         lambda value: value in ("DEFAULT", "SPREAD") or hasattr(value, "_constrain"),
     ),
-    "placement_group": _Rule((object,), "a placement group", lambda g: g == "default" or hasattr(g, "bundle_specs")),
+    "placement_group": _Rule(
+        (object,), "a placement group", lambda g: g == "default" or hasattr(g, "bundle_specs")
+    ),
     "placement_group_bundle_index": _LIMIT,
     "placement_group_capture_child_tasks": _FLAG,
     "runtime_env": _Rule((dict,), "a dict or a RuntimeEnv"),
     "priority": _Rule((int,), "a whole number", lambda n: abs(n) < 2**63),
-}  # fmt: skip
+}
 _COMMON = {"name": _TEXT, "enable_task_events": _FLAG, "_labels": _ANY, "_metadata": _ANY}
 _RUNNING = {
     "num_returns": _Rule(
@@ -72,30 +77,42 @@ _RUNNING = {
         f'a whole number up to {MOST_RETURNS:,}, "streaming" or "dynamic"',
         lambda n: n in ("streaming", "dynamic") if isinstance(n, str) else 0 <= n <= MOST_RETURNS,
     ),
-    "retry_exceptions": _Rule((bool, list, tuple), "a bool or a list of exception classes", _are_exceptions),
+    "retry_exceptions": _Rule(
+        (bool, list, tuple), "a bool or a list of exception classes", _are_exceptions
+    ),
     "retry_delay_s": _SECONDS,
     "timeout_s": _Rule(_NUMBER, "a number of seconds above 0", lambda n: 0 < n < math.inf),
-    "_generator_backpressure_num_objects": _Rule((int,), "above 0, or -1", lambda n: n == -1 or n > 0),
-}  # fmt: skip
+    "_generator_backpressure_num_objects": _Rule(
+        (int,), "above 0, or -1", lambda n: n == -1 or n > 0
+    ),
+}
 
 TASK = _COMMON | _PLACEMENT | _RUNNING | {"max_retries": _LIMIT, "max_calls": _COUNT}
 METHOD = _COMMON | _RUNNING | {"max_task_retries": _LIMIT, "concurrency_group": _TEXT}
-ACTOR = _COMMON | _PLACEMENT | {
-    "name": _Rule((str,), "a string that is not empty", bool),
-    "namespace": _Rule((str,), "a string that is not empty", bool),
-    "lifetime": _Rule((str,), '"detached" or "non_detached"', ("detached", "non_detached").__contains__),
-    "get_if_exists": _FLAG,
-    "max_restarts": _LIMIT,
-    "max_task_retries": _LIMIT,
-    "max_pending_calls": _LIMIT,
-    "max_concurrency": _Rule((int,), "a whole number, 1 or more", lambda n: 1 <= n < 2**63),
-    "concurrency_groups": _Rule(
-        (dict,),
-        "a dict of names and limits of 1 or more",
-        lambda groups: all(isinstance(k, str) and isinstance(n, int) and n > 0 for k, n in groups.items()),
-    ),
-    "allow_out_of_order_execution": _FLAG,
-}  # fmt: skip
+ACTOR = (
+    _COMMON
+    | _PLACEMENT
+    | {
+        "name": _Rule((str,), "a string that is not empty", bool),
+        "namespace": _Rule((str,), "a string that is not empty", bool),
+        "lifetime": _Rule(
+            (str,), '"detached" or "non_detached"', ("detached", "non_detached").__contains__
+        ),
+        "get_if_exists": _FLAG,
+        "max_restarts": _LIMIT,
+        "max_task_retries": _LIMIT,
+        "max_pending_calls": _LIMIT,
+        "max_concurrency": _Rule((int,), "a whole number, 1 or more", lambda n: 1 <= n < 2**63),
+        "concurrency_groups": _Rule(
+            (dict,),
+            "a dict of names and limits of 1 or more",
+            lambda groups: all(
+                isinstance(k, str) and isinstance(n, int) and n > 0 for k, n in groups.items()
+            ),
+        ),
+        "allow_out_of_order_execution": _FLAG,
+    }
+)
 
 _LACKING = (
     "fallback_strategy",

@@ -27,7 +27,7 @@ LAST_OUTPUT_S = 3.0  # How long a driver that is leaving waits for workers' last
 
 
 class Attachment:
-    """The two channels to a node, and what it answered. `run_directory` is empty if it is remote."""
+    """The two channels to a node, and its answer. `run_directory` is empty if it is remote."""
 
     def __init__(self, main: socket.socket, side: socket.socket, run_directory: str) -> None:
         self.side, self.run_directory = side, run_directory

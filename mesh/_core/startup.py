@@ -110,7 +110,7 @@ def init(
                 return InitResult(state.session)
             raise RuntimeError(
                 "Maybe you called init twice by accident? Call shutdown first, or pass "
-                "ignore_reinit_error=True. (The first `.remote()`, `get` or `put` also starts mesh.)"
+                "ignore_reinit_error=True. (A first `.remote()`, `get` or `put` starts mesh.)"
             )
         launched, address = None, _choose_address(address)
         if address is None:
@@ -171,8 +171,8 @@ def _choose_address(address: str | None) -> str | None:
 def _refuse_sizes(address: str, sizes: dict[str, Any]) -> None:
     if given := [name for name, value in sizes.items() if value is not None]:
         raise ValueError(
-            f"When connecting to an existing cluster (here {address}), {' and '.join(given)} must not "
-            "be given: its nodes have their own. For a new runtime, pass address='local'."
+            f"When connecting to an existing cluster (here {address}), {' and '.join(given)} "
+            "must not be given: its nodes have their own. For a new runtime, pass address='local'."
         )
 
 
@@ -223,7 +223,7 @@ def start_on_first_use() -> "Session":
 
 
 def shutdown(_exiting_interpreter: bool = False) -> None:
-    """Disconnects this driver, and stops the runtime if `init` started it. It may be called twice."""
+    """Disconnects this driver, and stops the runtime if `init` started it."""
     with state.lock:
         session = state.session
         if session is None or not session.context.is_driver:

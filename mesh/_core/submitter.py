@@ -104,8 +104,9 @@ class Submitter:
             refs, size = ids_of(holders), len(data) if isinstance(data, bytes) else data.size
             if self_contained and size > DETACHED_BYTES:
                 raise ValueError(
-                    f"The class and arguments of detached actor {template.name} take {size:,} bytes, "
-                    f"and the GCS keeps {DETACHED_BYTES // MIB} MiB. Pass large data to a method."
+                    f"The class and arguments of detached actor {template.name} take {size:,} "
+                    f"bytes, and the GCS keeps {DETACHED_BYTES // MIB} MiB. Pass large data to "
+                    "a method."
                 )
             if self_contained or size <= self._packing.inline_bytes:
                 data = data if isinstance(data, bytes) else data.to_bytes()

@@ -18,9 +18,9 @@ from mesh._wire.codec import Encoder, MalformedError, decode
 from mesh._wire.events import Congested, Lost, Reachable, Restarted
 from mesh._wire.limits import CONGESTED_BYTES, LINK_CREDIT_BYTES, LINK_GRACE_S, PROTOCOL_VERSION
 
-# Version, kind, sender's name, its incarnation, the receiver's (0 if unknown), number, last received.
-# The first three, and a REFUSED frame's text, must stay as they are in every version.
-_HEADER = struct.Struct("<HB17pQQQQ")
+# Version, kind, the sender's name and incarnation, the receiver's (empty and 0 if unknown), number,
+# last received. Its size, the first three, and a REFUSED frame's text must stay in every version.
+_HEADER = struct.Struct("<HB17pQ17pQQQ")
 _DATA, _ACK, _PROBE, _GAP, _REFUSED = range(5)
 
 _PROBE_AFTER_S = 0.5  # Without an acknowledgement; and then again at this interval.
@@ -73,13 +73,16 @@ class Links:
         """The sender and its messages. Raises MalformedError if it does not even name one."""
         if len(frame) < _HEADER.size:
             raise MalformedError("a frame without a header")
-        version, kind, peer, incarnation, mine, number, acked = _HEADER.unpack_from(frame)
+        version, kind, peer, incarnation, to, mine, number, acked = _HEADER.unpack_from(frame)
         if kind == _REFUSED:
-            if peer in self._links and mine in (0, self._incarnation):
+            if peer in self._links and (to == self.name or version != PROTOCOL_VERSION):
                 self.fail(peer, frame[_HEADER.size :].decode(errors="replace"))
             return peer, []
         if version != PROTOCOL_VERSION:
             self._refuse(peer, f"it speaks protocol version {PROTOCOL_VERSION}, not {version}")
+            return peer, []
+        if to not in (self.name, b""):  # Meant for another that had this address.
+            self.frames.append((peer, self.introduction()))
             return peer, []
         link = self._link(peer)
         if link is None:
@@ -136,7 +139,7 @@ class Links:
 
     def introduction(self) -> bytes:
         """A frame that only names this endpoint: the answer to an empty one."""
-        return _HEADER.pack(PROTOCOL_VERSION, _ACK, self.name, self._incarnation, 0, 0, 0)
+        return _HEADER.pack(PROTOCOL_VERSION, _ACK, self.name, self._incarnation, b"", 0, 0, 0)
 
     def silent_s(self, peer: bytes, now: float) -> float:
         """How long the peer has left frames unacknowledged without a word."""
@@ -214,13 +217,15 @@ class Links:
     def _frame(self, peer: bytes, link: _Link, kind: int, number: int, body: bytes) -> None:
         link.owed_bytes = 0
         header = _HEADER.pack(
-            PROTOCOL_VERSION, kind, self.name, self._incarnation, link.incarnation, number,
+            PROTOCOL_VERSION, kind, self.name, self._incarnation, peer, link.incarnation, number,
             link.received,
         )  # fmt: skip
         self.frames.append((peer, header + body))
 
     def _refuse(self, peer: bytes, reason: str) -> None:
-        header = _HEADER.pack(PROTOCOL_VERSION, _REFUSED, self.name, self._incarnation, 0, 0, 0)
+        header = _HEADER.pack(
+            PROTOCOL_VERSION, _REFUSED, self.name, self._incarnation, peer, 0, 0, 0
+        )
         self.frames.append((peer, header + reason.encode(errors="replace")))
 
 

@@ -39,13 +39,14 @@ class PlacementGroupSchedulingStrategy:
         bundles = group.bundle_specs
         if not -1 <= index < len(bundles):
             raise ValueError(
-                f"placement_group_bundle_index {index} is invalid: the group has {len(bundles)} bundles."
+                f"placement_group_bundle_index {index} is invalid: the group has "
+                f"{len(bundles)} bundles."
             )
         chosen = bundles if index < 0 else [bundles[index]]
         if not any(slots(demand.shape, dict(to_shape(bundle))) for bundle in chosen):
             raise ValueError(
-                f"Cannot schedule this in the placement group: it needs {to_amounts(plain(demand.shape))}"
-                f", which fits in none of the bundles {chosen[:8]}."
+                "Cannot schedule this in the placement group: it needs "
+                f"{to_amounts(plain(demand.shape))}, which fits in none of {chosen[:8]}."
             )
         return Demand(in_group(demand.shape, group.id.binary(), index), group=group.id.binary())
 

@@ -168,7 +168,7 @@ class Channel:
         if not data:
             self.fail(_ENDED)
         elif messages:
-            self._server.deliver(self.name, messages)
+            self._server.on_read(self.name, messages)
         return self.name in self._server.channels
 
     def _on_exit(self) -> None:
@@ -181,8 +181,8 @@ class Channel:
 class LocalServer:
     """`gift` are descriptors that each process is handed, with one byte, after its greeting."""
 
-    def __init__(self, deliver: Deliver) -> None:
-        self.deliver = deliver
+    def __init__(self, deliver: Deliver, on_read: Deliver) -> None:
+        self.deliver, self.on_read = deliver, on_read
         self.channels: dict[bytes, Channel] = {}
         self.gift: Sequence[int] = ()
         self._loop = asyncio.get_running_loop()

@@ -1,6 +1,6 @@
 """Structured logs: readable on a terminal, JSON elsewhere, and bounded on disk.
 
-structlog is imported by the first line that is logged, since it costs more than the rest of a start.
+The first line that is logged imports structlog, which costs more than the rest of a start.
 """
 
 import functools

@@ -16,6 +16,7 @@ from mesh_daemons.shell.machine import Machine, is_local
 from mesh_daemons.shell.network import Network
 
 TICK_S = 0.1
+_PAUSE_S = 50e-6  # A message that comes sooner after a step was probably waiting, with others.
 _LINGER_MS = 300  # For a daemon's last words.
 
 
@@ -44,9 +45,9 @@ class Shell:
         self._step_is_due = False
         self._heard: set[bytes] = set()
         self._forgotten: list[bytes] = []
-        self._began_at = 0.0
+        self._began_at = self._ended_at = 0.0
         self.network = Network(self._links, keys, self._on_frame, io_threads)
-        self.local = LocalServer(self.deliver)
+        self.local = LocalServer(self.deliver, self._deliver_and_step)
         self.persist: Callable[[], None] | None = (
             None  # Runs after a step, before anything is sent.
         )
@@ -100,6 +101,16 @@ class Shell:
                 channel.fail(reason)
             else:
                 self._links.fail(sender, reason)
+
+    def _deliver_and_step(self, sender: bytes, messages: Sequence[Any]) -> None:
+        """After a pause there is nothing to batch with, so a turn of the loop is saved."""
+        if self._step_is_due or (now := time.monotonic()) - self._ended_at < _PAUSE_S:
+            self.deliver(sender, messages)
+            return
+        self._step_is_due = True
+        self._machine.now = self._began_at = now
+        self.deliver(sender, messages)
+        self._step()
 
     def _begin_step(self) -> None:
         self._step_is_due = True
@@ -157,7 +168,8 @@ class Shell:
             self.orders[type(order)](order)
         if self._heard or links.frames or links.events or self._forgotten:
             self._flush_links()
-        if (took_s := time.monotonic() - self._began_at) > self.longest_step_s:
+        self._ended_at = time.monotonic()
+        if (took_s := self._ended_at - self._began_at) > self.longest_step_s:
             self.longest_step_s = took_s
 
     def _flush_links(self) -> None:

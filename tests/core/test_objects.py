@@ -1,0 +1,85 @@
+import ctypes
+import os
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import mesh
+from mesh import _lowlevel
+from tests.core.helpers import count, echo, get, is_gone, store_used
+from tests.support import until
+
+pytestmark = pytest.mark.usefixtures("runtime")
+ROWS = 1 << 17
+
+
+@mesh.remote
+class Maker:
+    def make(self):
+        return os.getpid(), [mesh.put("small"), mesh.put(np.ones(ROWS))]
+
+    def hold_gil(self, folder):
+        count(folder)
+        ctypes.PyDLL(None).sleep(600)
+
+
+def address(value):
+    if isinstance(value, pa.Table):
+        return value["a"].chunk(0).buffers()[1].address
+    return np.asarray(value["a"] if isinstance(value, pd.DataFrame) else value).ctypes.data
+
+
+@pytest.mark.parametrize("wrap", [lambda c: c["a"], pa.table, pd.DataFrame])
+def test_large_values_are_read_in_place(wrap):
+    ref = mesh.put(wrap({"a": np.arange(ROWS)}))
+    first, second = get(ref), get(ref)
+    assert address(first) == address(second) and address(first) % 64 == 0
+
+
+@pytest.mark.parametrize("size", [3, ROWS])
+def test_arrays_arrive_aligned_and_read_only_by_every_route(size):
+    look = mesh.remote(lambda _, array: (array.ctypes.data % 64, array.flags.writeable))
+    array = np.arange(size)
+    for argument in (array, mesh.put(array), echo.remote(array)):
+        assert get(look.remote("odd", argument)) == (0, False)
+
+
+def test_an_object_lives_exactly_as_long_as_something_holds_it():
+    outer = mesh.put([mesh.put(np.ones(ROWS))])
+    view = get(get(echo.remote(outer))[0])
+    del outer
+    get([echo.remote(np.zeros(ROWS)) for _ in range(8)])
+    assert view.all() and store_used() > 0
+    del view
+    until(lambda: store_used() == 0)
+
+
+def test_finished_and_dropped_tasks_leave_no_record():
+    get(echo.remote())
+    before = _lowlevel.ask("census")["objects"]
+    get([echo.remote([mesh.put(n)]) for n in range(500)])
+    until(lambda: _lowlevel.ask("census")["objects"] <= before)
+    assert _lowlevel.ask("census")["tasks"] == 0
+
+
+def test_objects_outlive_their_maker_and_do_not_need_its_gil(tmp_path):
+    maker = Maker.remote()
+    pid, refs = get(maker.make.remote())
+    maker.hold_gil.remote(tmp_path)
+    until((tmp_path / "ran").exists)
+    assert get(echo.remote(refs[0])) == "small"
+    mesh.kill(maker)
+    until(lambda: is_gone(pid))
+    assert get(refs[0]) == "small" and get(echo.remote(refs[1])).sum() == ROWS
+
+
+def test_thousands_of_arguments_and_returns():
+    refs = echo.options(num_returns=3000).remote(range(3000))
+    assert get(mesh.remote(lambda *values: sum(values)).remote(*refs)) == sum(range(3000))
+
+
+def test_more_inline_arguments_than_one_message_carries():
+    refs = [mesh.put(bytes([n]) * 90_000) for n in range(150)]
+    assert get(mesh.remote(lambda *values: [v[0] for v in values]).remote(*refs)) == [*range(150)]
