@@ -81,11 +81,11 @@ class Futures:
         future = loop.create_future()
 
         def arrived() -> None:
-            if threading.get_ident() != thread:
-                with contextlib.suppress(RuntimeError):
-                    loop.call_soon_threadsafe(arrived)
-            elif not future.done() and not loop.is_closed():
-                future.set_result(None)
+            if threading.get_ident() == thread:
+                _complete(future)
+            else:
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(_complete, future)
 
         if self.read_on(loop):
             self._results.when_readable(ref._id, arrived)
@@ -125,8 +125,10 @@ class Futures:
     def _on_thread(self, ref: ObjectRef[Any], callback: Callable[[], None]) -> None:
         self._connection.check()
 
+        token = object()
+
         def run(_: object = ref) -> None:
-            self._outstanding.discard(run)
+            self._outstanding.discard(token)
             callback()
 
         caller, at_once = threading.get_ident(), True
@@ -137,7 +139,7 @@ class Futures:
                 self._connection.nudge()  # The thread may be asleep in a read.
 
         with self._starting:
-            self._outstanding.add(run)
+            self._outstanding.add(token)
             if self._thread is None:
                 self._thread = threading.Thread(
                     target=self._serve, name="mesh-futures", daemon=True
@@ -156,6 +158,11 @@ class Futures:
                     self._connection.wait(self._due.__len__)
                 while self._due:
                     self._due.popleft()()
+
+
+def _complete(future: "asyncio.Future[None]") -> None:
+    if not future.done() and not future.get_loop().is_closed():
+        future.set_result(None)
 
 
 def _plain(error: BaseException) -> BaseException:

@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 
 import numpy as np
@@ -54,6 +55,15 @@ def test_an_object_lives_exactly_as_long_as_something_holds_it():
     assert view.all() and store_used() > 0
     del view
     until(lambda: store_used() == 0)
+
+
+def test_a_future_leaves_no_cycle_that_holds_its_object():
+    gc.disable()
+    try:
+        assert echo.remote(np.ones(ROWS)).future().result(60).all()
+        until(lambda: store_used() == 0)
+    finally:
+        gc.enable()
 
 
 def test_finished_and_dropped_tasks_leave_no_record():
