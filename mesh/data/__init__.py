@@ -4,7 +4,17 @@ from typing import Any
 
 from mesh.data._files import read_binary_files, read_csv, read_json, read_parquet, read_text
 from mesh.data._plan import ActorPoolStrategy, TaskPoolStrategy
-from mesh.data._sources import from_arrow, from_items, from_numpy, from_pandas, range, range_tensor
+from mesh.data._sources import (
+    from_arrow,
+    from_arrow_refs,
+    from_items,
+    from_numpy,
+    from_numpy_refs,
+    from_pandas,
+    from_pandas_refs,
+    range,
+    range_tensor,
+)
 from mesh.data.dataset import Dataset, MaterializedDataset
 from mesh.data.iterator import DataIterator, Schema
 
@@ -16,9 +26,12 @@ __all__ = [
     "Schema",
     "TaskPoolStrategy",
     "from_arrow",
+    "from_arrow_refs",
     "from_items",
     "from_numpy",
+    "from_numpy_refs",
     "from_pandas",
+    "from_pandas_refs",
     "range",
     "range_tensor",
     "read_binary_files",

@@ -101,8 +101,7 @@ def _readers(
 
 
 def _streamed(parse: _Parse, opening: dict[str, Any], filesystem: Any, path: str) -> Iterator[Any]:
-    with filesystem.open_input_stream(path, **opening) as stream:
-        yield from parse(stream)
+    return parse(partial(filesystem.open_input_stream, path, **opening))
 
 
 def _dataset(

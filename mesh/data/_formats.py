@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -13,6 +13,8 @@ import pyarrow as pa
 
 from mesh.data import _blocks, _limits
 from mesh.data._blocks import Table
+
+Opener = Callable[[], Any]  # Gives a new Arrow stream of the file.
 
 SKIP_ROWS = "read_options=pyarrow.csv.ReadOptions(skip_rows=...)"
 COLUMN_TYPES = "convert_options=pyarrow.csv.ConvertOptions(column_types=...)"
@@ -48,11 +50,11 @@ def parquet(filesystem: Any, path: str, **options: Any) -> Iterator[Table]:
         yield from _tables(scanner.to_reader())
 
 
-def csv(stream: Any, **options: Any) -> Iterator[Table]:
+def csv(opened: Opener, **options: Any) -> Iterator[Table]:
     import pyarrow.csv
 
     try:
-        reader = pyarrow.csv.open_csv(stream, **options)
+        reader = pyarrow.csv.open_csv(opened(), **options)
         _check_header(reader.schema, options)
         yield from _tables(reader)
     except UnicodeDecodeError as error:
@@ -100,21 +102,19 @@ def _check_header(schema: Any, options: dict[str, Any]) -> None:
             )
 
 
-def json_rows(stream: Any, **options: Any) -> Iterator[Table]:
+def json_rows(opened: Opener, **options: Any) -> Iterator[Table]:
     """Read objects one after another, or one array of objects."""
     import pyarrow.json
 
-    buffered = io.BufferedReader(stream)
-    start = buffered.peek().removeprefix(codecs.BOM_UTF8).lstrip()
-    if start.startswith(b"["):
-        rows = json.load(buffered)
-        if not all(isinstance(row, dict) for row in rows):
-            raise ValueError("its array must hold objects, one for each row.")
-        stream = pa.BufferReader("\n".join(map(json.dumps, rows)).encode() + b"\n")
-        if not rows:
-            return
-    else:
-        stream = buffered
+    # Arrow gets a stream of its own: its threads abort the process if they call Python at exit.
+    with io.BufferedReader(opened()) as probe:
+        is_array = probe.peek().removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+        rows = json.load(probe) if is_array else []
+    if not all(isinstance(row, dict) for row in rows):
+        raise ValueError("its array must hold objects, one for each row.")
+    if is_array and not rows:
+        return
+    stream = _as_lines(rows) if is_array else opened()
     try:
         yield from _tables(pyarrow.json.open_json(stream, **options))
     except pa.ArrowInvalid as error:
@@ -126,9 +126,16 @@ def json_rows(stream: Any, **options: Any) -> Iterator[Table]:
         raise ValueError(f"{str(error).rstrip('.')}.{advice}") from error
 
 
-def text(stream: Any, *, encoding: str, drop_empty_lines: bool) -> Iterator[Table]:
+def _as_lines(rows: list[Any]) -> Any:
+    lines = pa.BufferOutputStream()
+    for row in rows:
+        lines.write(json.dumps(row).encode() + b"\n")
+    return pa.BufferReader(lines.getvalue())
+
+
+def text(opened: Opener, *, encoding: str, drop_empty_lines: bool) -> Iterator[Table]:
     is_utf8 = codecs.lookup(encoding).name == "utf-8"
-    decoded = io.TextIOWrapper(stream, encoding="utf-8-sig" if is_utf8 else encoding)
+    decoded = io.TextIOWrapper(opened(), encoding="utf-8-sig" if is_utf8 else encoding)
     lines = (line.removesuffix("\n") for line in decoded if line.strip() or not drop_empty_lines)
     try:
         yield pa.table({"text": pa.array([], pa.string())})
@@ -136,7 +143,10 @@ def text(stream: Any, *, encoding: str, drop_empty_lines: bool) -> Iterator[Tabl
             yield pa.table({"text": some})
     except UnicodeDecodeError as error:
         raise ValueError(f"{error}. Name its encoding with encoding=...") from error
+    finally:
+        decoded.close()
 
 
-def binary(stream: Any) -> Iterator[Table]:
-    yield _blocks.from_batch({"bytes": pa.array([stream.read()], pa.large_binary())})
+def binary(opened: Opener) -> Iterator[Table]:
+    with opened() as stream:
+        yield _blocks.from_batch({"bytes": pa.array([stream.read()], pa.large_binary())})

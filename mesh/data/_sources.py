@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+import mesh
 from mesh.data import _blocks, _columns, _limits, _parts
 from mesh.data._blocks import Table, check_count
 from mesh.data._placement import Placement
@@ -42,7 +43,7 @@ def _each(given: Any, kind: type, verb: str) -> list[Any]:
     for value in values:
         if not isinstance(value, kind):
             found = type(value).__name__
-            raise TypeError(f"{verb}() takes a {kind.__name__} or a list of them, not {found}.")
+            raise TypeError(f"{verb}() takes one {kind.__name__} or a list of them, not {found}.")
     return values
 
 
@@ -66,12 +67,39 @@ def from_pandas(dfs: Any, override_num_blocks: int | None = None) -> Materialize
 def from_numpy(ndarrays: Any) -> MaterializedDataset:
     """Store an array, or a list of them, as the column "data". The first axis is the rows."""
     arrays = _each(ndarrays, np.ndarray, "from_numpy")
-    return _stored((_blocks.from_batch({"data": array}) for array in arrays), None)
+    return _stored(map(_from_array, arrays), None)
 
 
 def from_arrow(tables: Any, *, override_num_blocks: int | None = None) -> MaterializedDataset:
     """Store an Arrow table, or a list of them."""
     return _stored(_each(tables, pa.Table, "from_arrow"), override_num_blocks)
+
+
+def from_pandas_refs(dfs: Any) -> MaterializedDataset:
+    """As `from_pandas`, for a ref or a list of refs. Tasks convert them, not the caller."""
+    return _from_refs("from_pandas_refs", dfs, _blocks.from_batch)
+
+
+def from_numpy_refs(ndarrays: Any) -> MaterializedDataset:
+    """As `from_numpy`, for a ref or a list of refs."""
+    return _from_refs("from_numpy_refs", ndarrays, _from_array)
+
+
+def from_arrow_refs(tables: Any) -> MaterializedDataset:
+    """As `from_arrow`, for a ref or a list of refs."""
+    return _from_refs("from_arrow_refs", tables, _blocks.from_batch)
+
+
+def _from_array(array: Any) -> Table:
+    return _blocks.from_batch({"data": array})
+
+
+def _from_refs(verb: str, refs: Any, convert: Callable[[Any], Table]) -> MaterializedDataset:
+    def read(ref: Any) -> list[Table]:
+        return [convert(mesh.get(ref))]
+
+    readers: list[Reader] = [partial(read, ref) for ref in _each(refs, mesh.ObjectRef, verb)]
+    return Dataset(Plan(Read(verb, lambda tasks, block_bytes: readers))).materialize()
 
 
 def range(

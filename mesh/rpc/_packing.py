@@ -112,6 +112,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _aside, (len(self.aside) - 1,)
 
 
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _TENSORS = frozenset({("Tensor", "torch"), ("Parameter", "torch.nn.parameter")})
 
 
@@ -128,6 +129,8 @@ class _Unpickler(pickle.Unpickler):
 
 def pack(value: Any, has: Callable[[str], bool] | None = None) -> Message:
     """`has` says which names of `__main__` the receiver has. By default it has them all."""
+    if type(value) in _ATOMS:
+        return Message(pickle.dumps(value, 5))
     file = io.BytesIO()
     pickler = _Pickler(file, has)
     try:

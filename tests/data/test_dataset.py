@@ -165,6 +165,17 @@ def test_blocks_of_differing_types_are_joined():
     }
 
 
+def test_values_that_are_in_the_store_already():
+    for make, value in [
+        (data.from_pandas_refs, pd.DataFrame({"data": [1]})),
+        (data.from_arrow_refs, pa.table({"data": [1]})),
+        (data.from_numpy_refs, np.ones(1, int)),
+    ]:
+        assert make([mesh.put(value)] * 2).take_all() == [{"data": 1}] * 2
+    with pytest.raises(TypeError, match="ObjectRef or a list"):
+        data.from_numpy_refs(value)
+
+
 def test_empty_data():
     nothing = data.range(5).filter(lambda row: False)
     assert (nothing.count(), nothing.take_all(), nothing.random_shuffle().count()) == (0, [], 0)
