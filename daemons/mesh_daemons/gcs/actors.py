@@ -45,6 +45,7 @@ class Actor:
 
 
 _STORED = ("state", "restart", "deaths", "node", "placer", "graceful")
+_NO_PLACER = b"-"  # What an actor is tied to while it waits for any node to join.
 
 
 class Actors:
@@ -72,7 +73,7 @@ class Actors:
 
     def _index(self, actor: Actor, present: bool) -> None:
         spec = actor.spec
-        for key in {spec.job, spec.creator, actor.node, actor.placer}:
+        for key in {spec.job, spec.creator, actor.node, actor.placer or _NO_PLACER} - {b""}:
             if present:
                 self._tied[key][actor] = None
             else:
@@ -131,7 +132,7 @@ class Actors:
             )
 
     def on_joined(self, node: bytes) -> None:
-        for actor in self.tied_to(node) + [a for a in self.tied_to(b"") if not a.placer]:
+        for actor in self.tied_to(node) + self.tied_to(_NO_PLACER):
             if actor.state != ALIVE and actor.placer in (node, b""):
                 self._place(actor)
 

@@ -1,4 +1,4 @@
-"""The GCS's state on disk: one SQLite table of msgpack maps. `docs/architecture.md` has the format."""
+"""The GCS's state on disk: one SQLite table of msgpack maps, as `docs/architecture.md` says."""
 
 import os
 import sqlite3

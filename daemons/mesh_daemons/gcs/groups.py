@@ -1,4 +1,4 @@
-"""Placement groups: prepared on all their nodes, then committed or released; repaired after a loss."""
+"""Placement groups: prepared on their nodes, then committed or released; mended after a loss."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Key-value data, in namespaces. An entry that jobs have claimed goes when the last of them ends."""
+"""Key-value data, in namespaces. An entry that jobs have claimed goes when the last one ends."""
 
 from collections import defaultdict
 

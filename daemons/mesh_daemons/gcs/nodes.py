@@ -37,7 +37,7 @@ class Nodes:
         self.changed = False  # Some node's load.
         self._history = History(desk, "nodes", self.table)
         self._deaths: deque[Node] = deque(maxlen=HISTORY)
-        self._by_address: dict[tuple[str, str], Node] = {}
+        self._by_address: dict[tuple[str, str, str], Node] = {}
         self._ring: list[Node] | None = None
         self._cursor = 0
         self._barren: dict[Demand, Offer] = {}  # Offers without nodes, kept until the next tick.
@@ -74,7 +74,7 @@ class Nodes:
             return False
         if node is None:
             if (predecessor := self._by_address.get(_place(join.info))) is not None:
-                self.declare_dead(predecessor.info.node, "a new node has taken its address")
+                self.declare_dead(predecessor.info.node, "a new node has taken its place")
             if self.alive and join.python != self._python:
                 reason = (
                     f"the cluster runs Python {self._python}, and this node Python {join.python}"
@@ -213,8 +213,9 @@ class Nodes:
         ]
 
 
-def _place(info: NodeInfo) -> tuple[str, str]:
-    return info.hostname, info.address
+def _place(info: NodeInfo) -> tuple[str, str, str]:
+    """A lock keeps a second node out of it, whichever ports that one would have."""
+    return info.hostname, info.ip, info.run_directory
 
 
 def _free(node: Node) -> dict[str, float]:

@@ -27,7 +27,7 @@ _STALLS = {
     scheduler.FETCHING: "waits behind others whose arguments are being fetched",
     scheduler.RESERVED: "waits while resources gather for larger work that has waited longer",
     scheduler.SOFT: "waits for a worker: the node has many, and adds one a second",
-    scheduler.HARD: "waits for a worker: the node is at its limit of processes (see `ulimit -n`)",
+    scheduler.HARD: "waits for a worker: node {node} is at its limit of processes (`ulimit -n`)",
 }
 
 
@@ -133,8 +133,11 @@ class Explaining:
 
     def _in_queue(self, queue: Queue, title: str) -> Reason:
         parts, demand = self._parts, queue.demand
-        if queue.stall:
-            return Reason(f"The {title} {_STALLS[queue.stall]}.")
+        if queue.stall and (
+            queue.stall != scheduler.RESERVED or slots(demand.shape, parts.resources.free)
+        ):
+            text = _STALLS[queue.stall].format(node=ids.short(self._post.me))
+            return Reason(f"The {title} {text}.", hopeless=queue.stall == scheduler.HARD)
         start = f"The {title} needs {shortage.needs(demand)}"
         nodes, size = [(self._membership.info, self._membership.load())], 1
         if demand.node and demand.node != self._post.me and not queue.guest:
@@ -187,7 +190,8 @@ class Explaining:
             waited_s = self._post.now - queue.since
             if queue.stall == scheduler.HARD and waited_s > DEADLOCK_AFTER_S:
                 self._break_deadlock(queue)
-            if not queue.count or queue.guest or queue.told or waited_s < TELL_AFTER_S:
+            elsewhere = queue.guest and queue.stall != scheduler.HARD  # Its home reports it.
+            if not queue.count or elsewhere or queue.told or waited_s < TELL_AFTER_S:
                 continue
             reason = self._in_queue(queue, queue.first().plan.title)
             # The GCS reports a group that cannot be placed; a task that merely queues is normal.
@@ -213,9 +217,9 @@ class Explaining:
                 return
         attempt = parts.queues.take(queue)
         text = (
-            f"The {attempt.plan.title} cannot start: node {ids.short(self._post.me)} is at its limit "
-            f"of {parts.scheduler.hard_limit} workers, and all its tasks wait for tasks like it. "
-            "Nest tasks less deeply, or raise `ulimit -n`."
+            f"The {attempt.plan.title} cannot start: node {ids.short(self._post.me)} is at its "
+            f"limit of {parts.scheduler.hard_limit} workers, and all its tasks wait for tasks like "
+            "it. Nest tasks less deeply, or raise `ulimit -n`."
         )
         parts.attempts.fail(attempt, FAILED, Fault("DeadlockError", text))
 

@@ -150,8 +150,10 @@ class Fetching:
             self._objects.resolve(located.object, located.value)
 
     def on_freed(self, object_id: bytes) -> None:
-        if object_id not in self._objects.records:
+        if (record := self._objects.records.get(object_id)) is None:
             self._sources.pop(object_id, None)
+        elif object_id in self._sources:  # Held again since.
+            record.tracked = True
 
     def on_copy_added(self, node: bytes, added: CopyAdded) -> None:
         record = self._current(added.copy)

@@ -176,8 +176,9 @@ class Manager(Machine):
         parts, refusal = self.parts, ""
         if parts.tasks.backlog_bytes > BACKLOG_BYTES:
             refusal = (
-                f"Node {ids.short(self._post.me)} is home to {BACKLOG_BYTES // GIB} GiB of unfinished "
-                "tasks, which is its limit. Wait for some to finish, or `put` large arguments once."
+                f"Node {ids.short(self._post.me)} is home to {BACKLOG_BYTES // GIB} GiB of "
+                "unfinished tasks, which is its limit. Wait for some to finish, or `put` large "
+                "arguments once."
             )
         short = parts.objects.inline_bytes > INLINE_BUDGET_BYTES
         return session.Pressure(KIB if short else INLINE_BYTES, refusal)

@@ -85,11 +85,14 @@ class Membership:
 
     def load(self) -> Load:
         parts, store = self._parts, self.store
+        closed, limit = parts.scheduler.closed, parts.scheduler.hard_limit
+        if not closed and len(parts.hosting.hosts) >= limit:
+            closed = f"actors fill its limit of {limit:,} processes (see `ulimit -n`)"
         return Load(
             dict(parts.resources.free),
             dict(parts.resources.spare),
             store.capacity - store.used if store else 0,
-            parts.scheduler.closed,
+            closed,
             self.is_idle(),
             parts.routing.backlog(),
             parts.runner.holders(),

@@ -11,7 +11,7 @@ _MARKER_UNITS = 1000 * UNITS
 
 
 class Grant:
-    """Resources in use. `lasting` ones belong to an actor or group, and no task's end frees them."""
+    """Resources in use. `lasting` ones belong to an actor or group, so no task's end frees them."""
 
     __slots__ = ("devices", "lasting", "lent", "shape")
 

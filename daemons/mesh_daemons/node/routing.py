@@ -85,7 +85,8 @@ class Routing:
         lanes = self._lanes.setdefault(queue, {})
         keep = self._scheduler.room(demand) if queue.stall in (STARTING, FETCHING) else 0
         for open_lane in list(lanes.values()):
-            if open_lane.node not in self._cluster.down_since:
+            node = open_lane.node
+            if node in self._cluster.info and node not in self._cluster.down_since:
                 self._fill(open_lane, keep)
         for node in self._in_turn(nodes):
             if queue.count <= keep:

@@ -127,6 +127,8 @@ class Runner:
             if attempt.plan.options.kind == CREATION:
                 self._workers.kill(place, fault)
             elif force and type(place.owner) is Queue:
+                if next(reversed(place.attempts)) != attempt.key:
+                    return  # A later one has started, so this one's result is on its way.
                 text = f"Its process was killed to stop {attempt.plan.title}."
                 self._workers.kill(place, Fault("WorkerCrashedError", text))
             elif not place.lost:
@@ -219,8 +221,8 @@ class Runner:
 
     def _time_out(self, attempt: Attempt, worker: Worker, overdue: bool) -> None:
         text = (
-            f"The {attempt.plan.title} on node {ids.short(self._post.me)} was stopped, since it ran "
-            f"for longer than its timeout_s of {attempt.plan.options.timeout_s:g} s."
+            f"The {attempt.plan.title} on node {ids.short(self._post.me)} was stopped, since it "
+            f"ran for longer than its timeout_s of {attempt.plan.options.timeout_s:g} s."
         )
         if attempt.fault is None:
             self._stop(attempt, Fault("TaskTimeoutError", text), force=False)
@@ -244,9 +246,9 @@ class Runner:
         victim = max(working, key=rank)
         text = (
             f"Node {ids.short(self._post.me)} ran short of memory ({short.used // MIB:,} of "
-            f"{short.total // MIB:,} MiB in use), and killed {self._title(victim)} (pid {victim.pid}, "
-            f"{short.workers.get(victim.id, 0) // MIB:,} MiB). Run fewer at once by raising "
-            "num_cpus or memory, or use less."
+            f"{short.total // MIB:,} MiB in use), and killed {self._title(victim)} "
+            f"(pid {victim.pid}, {short.workers.get(victim.id, 0) // MIB:,} MiB). Run fewer at "
+            "once by raising num_cpus or memory, or use less."
         )
         self._workers.kill(victim, Fault("OutOfMemoryError", text))
         self._post.tell_driver(victim.kind[0], text)

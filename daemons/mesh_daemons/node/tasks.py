@@ -250,8 +250,9 @@ class Tasks:
         if options.kind == CREATION:
             self._post.send(self._post.me, Constructed(task_id, task.restart, b"", fault, final))
         else:
-            for object_id in task.plan.returns(task_id):
+            for object_id in (*task.plan.returns(task_id), *self._wanted.pop(task_id, ())):
                 self._objects.resolve(object_id, error)
+            self._lineage.keep(task, [])  # A rebuild's failures count towards the next one.
             self._streams.end(task_id, error)
         if options.kind == CALL:
             if fault and fault.kind == "ActorDiedError" and fault.actor == options.actor:

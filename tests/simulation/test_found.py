@@ -1,0 +1,146 @@
+"""One small scenario for each bug that the simulator, or writing it, has brought to light."""
+
+import pytest
+
+from mesh._wire.demand import Demand, to_shape
+from mesh._wire.link import Links
+from mesh._wire.peers import Borrow, Ping
+from mesh._wire.tasks import STREAMING
+from mesh._wire.values import FAULT, INLINE, STORED, fault_in
+from tests.simulation.cluster import Cluster, Host
+from tests.simulation.processes import Driver
+from tests.simulation.scope import Scope
+from tests.simulation.simulation import finish, patched
+from tests.simulation.world import World
+
+ONE_CPU = Demand(to_shape({"CPU": 1}))
+
+
+@pytest.fixture
+def nodes():
+    with patched():
+        yield Cluster(World(0))
+
+
+def join(nodes, count, **settings):
+    joined = [Host(nodes, **settings).node for _ in range(count)]
+    nodes.world.wait(1.5)
+    return joined
+
+
+def play(node, program):
+    """Runs the program as a driver, under all of the simulator's checks."""
+
+    def main(driver):
+        yield from program(scope := Scope(driver))
+        scope.close()
+
+    driver = Driver(node, main)
+    assert node.world.until(lambda: driver.finished, 60) and driver.alive
+    finish(node.cluster)
+
+
+def on(node, soft=True):
+    return Demand(node=node.id, soft=soft)
+
+
+def test_a_link_ignores_frames_for_the_last_owner_of_its_address():
+    sender, heir = Links(b"sender", 1), Links(b"heir", 1)
+    sender.send(b"dead", [Borrow(b"for the dead")], 0.0)
+    sender.send(b"heir", [Ping()], 0.0)
+    assert [heir.receive(frame, 0.0)[1] for _, frame in sender.frames] == [[], [Ping()]]
+
+
+def test_a_node_that_restarts_on_other_ports_replaces_itself_at_once(nodes):
+    _, node = join(nodes, 2, fixed_ports=False)
+    node.end("it was killed")
+    nodes.world.wait(1.0)
+    assert node.id not in nodes.gcs.machine.nodes.alive
+
+
+def test_forcing_a_task_that_has_just_ended_spares_the_next_one(nodes):
+    (node,) = join(nodes, 1, cpus=1)
+
+    def program(scope):
+        yield from scope.get((yield from scope.task(demand=ONE_CPU)))  # It is known to be short.
+
+        def cancel_first(second):
+            scope.cancel(first, force=True)
+            yield from second.sleep(0.01)
+
+        def report_late(running):
+            running.process.hold_up(node.manager, node.manager.on_messages, 0.03)
+            yield 0
+
+        first = yield from scope.task((), (), {"body": report_late}, demand=ONE_CPU)
+        second = yield from scope.task((), (), {"body": cancel_first, "takes_s": 1}, demand=ONE_CPU)
+        assert (yield from scope.get(second)).kind == INLINE
+
+    play(node, program)
+
+
+def test_an_item_that_cannot_be_made_again_fails_whatever_its_retries(nodes):
+    home, other = join(nodes, 2)
+
+    def program(scope):
+        behaviour = {"items": 1, "size": 100}
+        options = {"returns": STREAMING, "retries": -1, "demand": on(other, soft=False)}
+        task = yield from scope.task((), (), behaviour, **options)
+        item = yield from scope.next_item(task, 1)
+        yield from scope.get(task)
+        other.end("its host died")
+        value = yield from scope.get(item)
+        assert value.kind == FAULT and fault_in(value).kind == "TaskUnschedulableError"
+
+    play(home, program)
+
+
+def test_sources_are_forgotten_for_a_ref_dropped_and_regained_in_one_step(nodes):
+    home, other = join(nodes, 2)
+
+    def borrow_twice(scope):
+        (ref,) = scope.run.submit.refs
+        assert (yield from scope.get(ref)).kind == STORED
+        objects = other.parts.objects
+        holds = objects.records[ref].holds
+        objects.release([ref] * holds)
+        objects.hold([ref] * holds)
+
+    def program(scope):
+        ref = yield from scope.put(100)
+        yield from scope.get(
+            (yield from scope.task((), (ref,), {"body": borrow_twice}, demand=on(other)))
+        )
+
+    play(home, program)
+
+
+def test_no_more_work_goes_to_a_node_that_is_dead_before_its_link_is_down(nodes):
+    home, other = join(nodes, 2)
+
+    def program(scope):
+        for _ in range(12):
+            yield from scope.task((), (), {"takes_s": 0.5}, demand=ONE_CPU, retries=1)
+        yield 0.3
+        assert other.parts.attempts.table
+        other.end("it was killed", down_s=0.01)
+        for ref in list(scope.refs):
+            assert (yield from scope.get(ref)).kind == INLINE
+
+    play(home, program)
+
+
+@pytest.mark.parametrize("where", ["at home", "elsewhere", "on a chosen node"])
+def test_an_actor_beyond_the_limit_of_processes_is_reported(nodes, where):
+    (home,) = join(nodes, 1, cpus=2 * (where == "at home"), files=16)
+    host = home if where == "at home" else join(nodes, 1, files=16)[0]
+    demand = on(host, soft=False) if where == "on a chosen node" else Demand((("CPU", 0),))
+
+    def program(scope):
+        for _ in range(host.parts.scheduler.hard_limit + 1):
+            yield from scope.actor(demand=demand)
+        yield 5.0
+        (notice,) = scope.process.notices
+        assert "limit" in notice and "ulimit -n" in notice
+
+    play(home, program)

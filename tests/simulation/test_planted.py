@@ -1,0 +1,64 @@
+"""The simulator can fail: each bug here is planted in the production code alone, and caught."""
+
+import pytest
+
+from mesh._wire import link
+from mesh_daemons.node.lending import Lending
+from mesh_daemons.node.order import CallerOrder
+from mesh_daemons.node.records import Task
+from mesh_daemons.node.resources import Resources
+from mesh_daemons.node.tasks import Tasks
+from tests.simulation.simulation import simulate
+from tests.simulation.world import Violation
+
+acquire, take, unblock = Resources.acquire, link.Links._take, CallerOrder.unblock
+
+
+def sender_does_not_hold_refs_in_transit(self, node, message, refs):
+    self._post.send(node, message)
+
+
+def tasks_are_charged_half(self, shape, lasting=False):
+    return acquire(self, shape if lasting else tuple((n, u // 2) for n, u in shape), lasting)
+
+
+def one_retry_too_many(self):
+    return self.cancelled is None and not 0 <= self.plan.options.retries < self.failures
+
+
+def held_up_calls_go_on_backwards(self, call):
+    return unblock(self, call)[::-1]
+
+
+def link_skips_a_gap(self, peer, state, kind, number, frame):
+    if kind == link._DATA and number > state.received and b"gcs" not in (peer, self.name):
+        state.received = number - 1
+    return take(self, peer, state, kind, number, frame)
+
+
+def a_lost_node_goes_unnoticed(self, node, *cause):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("cls", "method", "bug", "caught_as"),
+    [
+        (Lending, "send", sender_does_not_hold_refs_in_transit, "freed while held|justifies"),
+        (Resources, "acquire", tasks_are_charged_half, "oversubscribed"),
+        (Task, "may_retry", one_retry_too_many, "ran too often"),
+        (CallerOrder, "unblock", held_up_calls_go_on_backwards, "out of order"),
+        (link.Links, "_take", link_skips_a_gap, "a link lost"),
+        (Tasks, "on_node_lost", a_lost_node_goes_unnoticed, "a hang|not freed"),
+        (Lending, "on_node_gone", a_lost_node_goes_unnoticed, "not freed|a leak"),
+    ],
+    ids=lambda each: each.__name__ if callable(each) and not isinstance(each, type) else "",
+)
+def test_a_planted_bug_is_caught_and_its_seed_replays_it(monkeypatch, cls, method, bug, caught_as):
+    monkeypatch.setattr(cls, method, bug)
+    with pytest.raises(Violation, match=caught_as) as caught:
+        for seed in range(300):
+            simulate(seed)
+    with pytest.raises(Violation, match=f"--replay {seed}$") as again:
+        simulate(seed)
+    assert str(again.value) == str(caught.value)
+    print(str(caught.value).splitlines()[0])

@@ -1,0 +1,184 @@
+"""A model worker, around the SDK's own `Inbox`. What each attempt does is in its `Work`."""
+
+import sys
+from types import SimpleNamespace
+
+from mesh._core.inbox import Inbox
+from mesh._wire import ids
+from mesh._wire.codec import pack
+from mesh._wire.session import WORKER, Blocked, Leaving, Quit
+from mesh._wire.tasks import (
+    CREATION,
+    FAILED,
+    RETRIABLE,
+    RETURNED,
+    STREAMING,
+    Abort,
+    Consumed,
+    Done,
+    Run,
+    Yielded,
+)
+from mesh._wire.values import RAISED, STORED, Fault, Value
+from tests.simulation.processes import Process, StoreError
+from tests.simulation.scope import Interrupted, Scope
+
+
+def _read_ticket(pipe, size):
+    if not pipe:
+        raise BlockingIOError
+    return pipe.popleft().to_bytes(size, sys.byteorder)
+
+
+FAKE_OS = SimpleNamespace(read=_read_ticket)  # For `Inbox`, whose pipe is a deque here.
+
+
+class _Failed(Exception):  # noqa: N818
+    def __init__(self, status, value):
+        self.status, self.value = status, value
+
+
+class Worker(Process):
+    def __init__(self, node, start, pipe):
+        super().__init__(node, WORKER)
+        self.id, self.job, self.devices, self.pipe = start.worker, start.job, start.devices, pipe
+        self.inbox, self.running, self._aborted = Inbox(pipe), {}, {}
+        self.actor, self.state = b"", Scope(self)  # What an actor remembers between its calls.
+        self.has_lent = self.has_finished_one = False
+        self.last_call = {}  # By caller.
+        self.handlers |= {
+            Run: self.inbox.add,
+            Abort: self._on_abort,
+            Consumed: self._on_consumed,
+            Quit: lambda _: setattr(self.inbox, "closed", True),
+        }
+        self.spawn(self._serve())
+
+    def on_end(self, cause):
+        self.tell(self.node.pool, self.node.pool.on_ended, self.id, cause)
+
+    def crash(self):
+        self.oracle.on_crash(self)
+        self.end("was killed by SIGKILL")
+
+    def _on_abort(self, abort):
+        self._aborted[abort.task, abort.attempt] = abort.fault
+        if scope := self.running.get((abort.task, abort.attempt)):
+            scope.fault = abort.fault
+
+    def _on_consumed(self, consumed):
+        scope = self.running.get((consumed.task, consumed.attempt))
+        if scope and scope.consumed >= 0:
+            scope.consumed = -1 if consumed.position < 0 else max(consumed.position, scope.consumed)
+
+    def _serve(self):
+        yield 0.005 + self.world.random.random() ** 4 * 0.3
+        yield from self.attach(WORKER, self.id)
+        while not self.inbox.closed:
+            yield self.inbox.needs_attention
+            if (run := self.inbox.take()) is not None:
+                key, work = (run.submit.task, run.attempt), self.oracle.work[run.submit.task]
+                scope = self.running[key] = Scope(self, run, work)
+                scope.fault = self._aborted.get(key)
+                self.actor = key[0] if work.options.kind == CREATION else self.actor
+                self.oracle.on_start(self, scope)
+                if work.options.concurrency:
+                    self.spawn(self._execute(scope))
+                else:
+                    yield from self._execute(scope)
+        yield lambda: not self.running
+        self.end("exited with code 0")
+
+    def _execute(self, scope):
+        began_at, key = self.world.now, (scope.run.submit.task, scope.run.attempt)
+        try:
+            status, values = RETURNED, (yield from self._invoke(scope))
+        except Interrupted:
+            self.send(Blocked(False))
+            status, values = FAILED, (scope.fault.value(),)
+        except _Failed as failure:
+            status, values = failure.status, (failure.value,)
+        except StoreError as error:
+            status, values = FAILED, (error.fault.value(),)
+        if status != RETURNED and scope.fault:
+            status, values = FAILED, (scope.fault.value(),)
+        elif status != RETURNED and scope.work.options.kind == CREATION:
+            scope.work.failed = True
+            status, values = FAILED, (Fault("ActorDiedError", "It raised.", key[0], True).value(),)
+        del self.running[key]
+        self.has_finished_one = True
+        scope.close()
+        self.send(Done(*key, status, values, min(self.world.now - began_at, scope.work.takes_s)))
+
+    def _invoke(self, scope):
+        work, run = scope.work, scope.run
+        if scope.fault:
+            raise Interrupted
+        yield from self._load(scope)
+        if work.body is not None:
+            yield from work.body(scope)
+        yield from scope.sleep(work.takes_s)
+        if work.options.returns == STREAMING:
+            yield from self._stream(scope)
+        yield from self._misbehave(work)
+        if work.options.kind == CREATION:
+            return ()
+        inside, values = work.returned(scope) if work.returned else (), []
+        try:
+            for index in range(abs(work.options.returns)):
+                size = 0 if work.options.returns == STREAMING else work.size
+                object_id = ids.indexed(work.id, index)
+                values.append((yield from self.pack(object_id, run.attempt, size, inside)))
+        except StoreError:
+            for value in values:
+                self.abandon(value)
+            raise
+        return tuple(values)
+
+    def _load(self, scope):
+        run, function = scope.run, scope.work.options.function
+        wanted = list(zip(run.submit.dependencies, run.values, strict=True))
+        if function and not self.has_finished_one:
+            wanted.append((function, None))
+        for object_id, value in wanted:
+            if value is None:
+                value = yield from scope.fetch(scope.gain(object_id), lend=False)
+            if value.kind >= RAISED:
+                raise _Failed(FAILED, value)
+            self.oracle.seen["stored argument"] += value.kind == STORED
+            yield from scope.unpack(object_id, value)
+        for object_id in run.submit.refs:
+            scope.gain(object_id)
+
+    def _stream(self, scope):
+        work, limit = scope.work, scope.work.options.backpressure
+        for position in range(1, work.items + 1):
+
+            def may_go_on(made=position - 1):
+                return scope.fault or scope.consumed < 0 or not 0 < limit <= made - scope.consumed
+
+            yield may_go_on
+            if scope.fault:
+                raise Interrupted
+            if scope.consumed < 0:
+                return
+            value = yield from self.pack(
+                ids.indexed(work.id, position), scope.run.attempt, work.size
+            )
+            self.send(Yielded(work.id, scope.run.attempt, position, value))
+            yield work.takes_s
+
+    def _misbehave(self, work):
+        if work.runs > work.bad_runs:
+            return
+        if work.misdeed in ("raise", "raise retriably"):
+            work.raised += 1
+            status = FAILED if work.misdeed == "raise" else RETRIABLE
+            raise _Failed(status, Value(RAISED, pack(work.id)))
+        if work.misdeed == "exit" and self.actor:
+            self.oracle.work[self.actor].kills += 1 << 30
+            self.send(Leaving("exit_actor was called"))
+            self.end("exited with code 0")
+        else:
+            self.crash()
+        yield lambda: False
