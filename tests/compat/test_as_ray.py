@@ -165,6 +165,32 @@ def test_workers_are_redirected(tmp_path):
     assert output_of(code, folder=tmp_path) == ["2.61.0 True 2.61.0", "7 placement_group"]
 
 
+def test_private_paths_answer_for_the_running_cluster(tmp_path):
+    code = """
+        import threading, warnings
+        import ray
+        from ray._private.worker import global_worker
+        from ray.util.annotations import Deprecated, PublicAPI
+
+        print(global_worker.mode, ray.util.client.ray.is_connected())
+        ray.init(num_cpus=1, logging_config=ray.LoggingConfig(log_level="INFO"))
+        in_task = ray.get(ray.remote(lambda: ray.worker.global_worker.mode).remote())
+        print(global_worker.mode == ray.SCRIPT_MODE, in_task == ray.WORKER_MODE)
+        node = ray.get_runtime_context().get_node_id()
+        assert ray.state.node_ids() == [ray.state.current_node_id()]
+        assert ray.state.available_resources_per_node()[node][ray.state.current_node_id()] == 1
+        assert ray.state.total_resources_per_node()[node]["CPU"] == 1
+
+        lock = threading.Lock()
+        ray.util.register_serializer(type(lock), serializer=lambda _: 1, deserializer=str)
+        assert ray.cloudpickle.loads(ray.cloudpickle.dumps(lock)) == "1"
+
+        with warnings.catch_warnings(record=True, action="always") as given:
+            print(Deprecated(warning=True)(PublicAPI(stability="beta")(abs))(-1), given[0].message)
+    """
+    assert output_of(code, folder=tmp_path) == ["None False", "True True", "1 abs is deprecated."]
+
+
 @pytest.mark.parametrize("launch", [["app/__main__.py"], ["-m", "app"], ["app"]])
 def test_the_command_runs_a_program_as_python_does(tmp_path, launch):
     (tmp_path / "app").mkdir()

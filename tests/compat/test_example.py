@@ -5,13 +5,17 @@ from pathlib import Path
 
 from jupyter_client import KernelManager
 
+import mesh
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "word_stats.py"
 TEXT = "Whale ship whale\nthat CAFÉ, café and whale\n"
 
 
-def run_example(*arguments):
+def run_example(*arguments, **environment):
     command = [sys.executable, EXAMPLE, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=150)
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=150
+    )
 
 
 def test_the_example_counts_files_however_they_were_saved(tmp_path):
@@ -26,6 +30,18 @@ def test_the_example_counts_files_however_they_were_saved(tmp_path):
     assert lines[:4] == ["12 words, 3 distinct, in 2 files", "6 whale", "4 café", "2 ship"]
     assert lines[5].startswith("2 on node") and "the same counts" in lines[6]
     assert "wide.txt: 'utf-8' codec" in result.stderr and "Counting 2/2" in result.stderr
+
+
+def test_the_example_runs_on_the_cluster_that_the_environment_names(cluster, tmp_path):
+    cluster.add_node(num_cpus=0)
+    cluster.add_node(num_cpus=1)
+    cluster.wait_for_nodes()
+    (tmp_path / "clean.txt").write_text(TEXT, encoding="utf-8")
+    result = run_example(tmp_path, "--check", MESH_ADDRESS=cluster.address)
+    assert result.returncode == 0, result.stderr
+    mesh.init(cluster.address)
+    (worker,) = (node["NodeID"] for node in mesh.nodes() if node["Resources"].get("CPU"))
+    assert f"1  on node {worker[:8]}" in result.stdout
 
 
 def test_the_example_refuses_a_folder_without_text(tmp_path):

@@ -72,3 +72,12 @@ def test_bad_input_fails_at_the_call():
         mesh.Executor(num_cpu=1)
     with pytest.raises(TypeError, match="plain functions"):
         mesh.Executor().submit(mesh.remote(lambda: 1))
+
+
+def test_a_task_that_waits_on_an_executor_lends_out_its_cpus():
+    @mesh.remote(num_cpus=4)
+    def inner_sum():
+        with mesh.Executor() as executor:
+            return sum(executor.map(abs, range(-20, 0)))
+
+    assert mesh.get(inner_sum.remote(), timeout=120) == 210
