@@ -1,6 +1,7 @@
 """A program's dealings with the controller."""
 
 import asyncio
+import re
 import sys
 import threading
 from contextlib import suppress
@@ -77,7 +78,7 @@ def wait_until_running(controller: Any, name: str) -> None:
     told = ""
     while state[0] == "DEPLOYING":
         news = controller.progress.remote(name, state)
-        gist = "".join(letter for letter in state[1] if not letter.isdigit())
+        gist = re.sub(r"\b[0-9a-f]{8}\b|\d", "", state[1])  # Without ids, counts and times.
         if gist != told and not mesh.wait([news], timeout=EXPLAIN_AFTER_S)[0]:
             told = gist
             if state[1]:

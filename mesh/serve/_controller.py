@@ -80,6 +80,9 @@ class Controller:
                     await self._watchers.setdefault(id, asyncio.Event()).wait()
         return self._tables.get(id, (self._version, None))
 
+    async def was_drained(self, replica_id: str) -> bool:
+        return replica_id in self._services.drained
+
     async def report_load(self, id: DeploymentID, caller: str, load: float) -> None:
         self._planner.on_load(id, caller, load, time.time())
         if (deployment := self._planner.deployment(id)) and not deployment.target:
@@ -141,7 +144,8 @@ class Controller:
             await self._stepped.wait()
 
     async def synchronize(self) -> None:
-        """Returns when the proxies act on what has been decided so far."""
+        """Returns when what has been decided so far is saved, and the proxies act on it."""
+        await self._save()
         await asyncio.gather(*(proxy.synchronize() for proxy in self._proxies.values()))
 
     async def close(self) -> None:

@@ -23,6 +23,7 @@ from mesh.serve._router import Router
 from mesh.serve._specs import CONTROLLER_NAME, DeploymentID, Table
 
 RETRY_S = 0.5  # Between attempts to reach a controller that did not answer.
+VERDICT_S = 5.0  # A request whose replica died waits this long to hear if it may be sent again.
 
 current: Home | None = None
 _starting = threading.Lock()
@@ -52,7 +53,8 @@ class Home:
     def router(self, deployment: DeploymentID) -> Router:
         with self._lock:
             if (router := self.routers.get(deployment)) is None:
-                router = self.routers[deployment] = Router(deployment, self.loop)
+                router = Router(deployment, self.loop, self._was_drained)
+                self.routers[deployment] = router
                 self.loop.call_soon_threadsafe(self._spawn, self._follow, router)
             return router
 
@@ -72,6 +74,13 @@ class Home:
             task.cancel()
         self._finder.shutdown(wait=False)
         self.loop.call_soon(self.loop.stop)
+
+    async def _was_drained(self, replica_id: str) -> bool:
+        if self.controller is not None:
+            with suppress(MeshError, TimeoutError):
+                async with asyncio.timeout(VERDICT_S):
+                    return bool(await self.controller.was_drained.remote(replica_id))
+        return False
 
     def _spawn(self, work: Callable[[Router], Coroutine[Any, Any, None]], router: Router) -> None:
         task = self.loop.create_task(work(router), context=Context())

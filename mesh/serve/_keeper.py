@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import mesh
@@ -24,6 +24,7 @@ FAILED_CHECKS = 3  # Health checks that fail in a row before the replica is repl
 # A replica that is unplaced for this long, though the cluster's totals had room for it, is taken
 # to fit no single node. Old replicas then make way. One that installs packages is spared this.
 FRAGMENTED_AFTER_S = 30.0
+DRAINED_REMEMBERED = 10_000  # A router asks within moments. Older ones are forgotten.
 _NODE_LABEL = "ray.io/node-id"
 
 
@@ -36,6 +37,8 @@ class Services:
     controller: Any
     changed: Callable[[], None]
     save: Callable[[], Awaitable[None]]
+    # The ids of replicas that had finished their requests, and took no more, when they were killed.
+    drained: deque[str] = field(default_factory=lambda: deque(maxlen=DRAINED_REMEMBERED))
 
 
 class Keeper:
@@ -187,10 +190,12 @@ class Keeper:
         self._services.changed()
 
     async def _stop(self) -> None:
+        await self._services.save()  # A restarted controller must not take it to be serving.
         if self.record.ready and self.actor is not None:
             with suppress(MeshError, TimeoutError):
                 async with asyncio.timeout(self.record.spec.graceful_shutdown_timeout_s):
                     await self.actor.drain.remote()
+                self._services.drained.append(self.record.id)
         try:
             await self._directory.run(self._remove)
         except Exception:  # Keeping the record would only hold up its application for ever.

@@ -7,8 +7,10 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from mesh.serve._limits import WINDOW_BYTES
 from mesh.serve._responses import JSON, TEXT, whole
 from mesh.serve._servable import Servable
+from mesh.serve._specs import WholeResponse
 from mesh.serve.exceptions import ServeError
 
 
@@ -21,25 +23,33 @@ class PlainApp:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
+        answer = await self.answer(scope, receive)
+        await (_as_app(answer) if isinstance(answer, tuple) else answer)(scope, receive, send)
+
+    async def answer(self, scope: Any, receive: Any) -> WholeResponse | Response:
+        """The response if it is small and complete, or else an ASGI app that sends it."""
         if self._takes_request is None:
             method = self._servable.method("__call__")
             self._takes_request = bool(inspect.signature(method).parameters)
-        args = (_Request(scope, receive, send),) if self._takes_request else ()
+        args = (_Request(scope, receive),) if self._takes_request else ()
         result = await self._servable.invoke("__call__", args, {})
         if type(result) is str:
-            status, headers, body = whole(200, result.encode(), TEXT)
+            response = whole(200, result.encode(), TEXT)
         elif result is None or isinstance(result, bytes):
-            status, headers, body = whole(200, result or b"", b"text/plain")
+            response = whole(200, result or b"", b"text/plain")
         elif isinstance(result, Response):
-            await result(scope, receive, send)
-            return
+            return result
         elif inspect.isgenerator(result) or inspect.isasyncgen(result):
-            await StreamingResponse(self._servable.iterate(result))(scope, receive, send)
-            return
+            return StreamingResponse(self._servable.iterate(result))
         else:
-            status, headers, body = whole(200, _to_json(result).encode(), JSON)
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+            response = whole(200, _to_json(result).encode(), JSON)
+        return response if len(response[2]) <= WINDOW_BYTES else _as_app(response)
+
+
+def _as_app(response: WholeResponse) -> Response:
+    app = Response(response[2], response[0])
+    app.raw_headers = response[1]
+    return app
 
 
 class _Request(Request):

@@ -25,6 +25,7 @@ from mesh.serve._threads import Threads
 
 QUIET_S = 0.25  # A draining replica stops when it has been idle for this long.
 DRAIN_POLL_S = 0.02
+_CLIENT_LEFT = 499  # The status that is logged for it.
 _GENERATORS = (GeneratorType, AsyncGeneratorType)
 
 
@@ -107,10 +108,24 @@ class Replica:
         current_request.set(request := RequestContext(request_id, model_id))
         scope["mesh.body"] = body
         scope["state"] = self._lifespan.state.copy() if self._lifespan else {}
-        exchange = Exchange(body)
-        exchange.task = task = asyncio.create_task(self._answer(exchange, scope, request))
+        exchange, app, began = Exchange(body), self._app or self._plain_app(), monotonic()
+        if body is not None and self._lifespan is None:  # Most such requests need no task.
+            try:
+                app = await app.answer(scope, exchange.receive)
+            except asyncio.CancelledError:
+                request.cancel_calls()
+                self._end_http(scope, _CLIENT_LEFT, began)
+                raise
+            except BaseException as error:
+                app = _response_for(error, scope)
+            if type(app) is tuple:
+                self._end_http(scope, app[0], began)
+                return app
+        exchange.task = task = asyncio.create_task(_answer(app, exchange, scope, request))
         self._tasks.add(task)
-        task.add_done_callback(self._on_answered)
+        # Not in the task, which never runs if it is cancelled early enough.
+        task.add_done_callback(lambda _: self._end_http(scope, exchange.status, began))
+        task.add_done_callback(self._tasks.discard)
         try:
             if body is not None and (response := await exchange.whole_response()):
                 return response
@@ -136,32 +151,6 @@ class Replica:
         if exchange := self._exchanges.pop(name, None):
             exchange.abort()
 
-    async def _answer(self, exchange: Exchange, scope: Any, request: RequestContext) -> None:
-        began = monotonic()
-        try:
-            await (self._app or self._plain_app())(scope, exchange.receive, exchange.send)
-            if scope["type"] == "websocket":
-                exchange.close_websocket(1000)
-            elif not exchange.complete:
-                raise RuntimeError("The ASGI app returned before it had completed its response.")
-        except asyncio.CancelledError as error:
-            request.cancel_calls()
-            exchange.fail(_responses.for_error(error))
-            exchange.status = 499
-        except (Exception, SystemExit) as error:
-            response = _responses.for_error(error)
-            if response[0] == 500:
-                logger.exception("The request for %r failed.", scope["path"])
-            # Starlette answers 500 before it raises, even when the cause is overload.
-            exchange.fail(response, replacing=() if response[0] == 500 else (500,))
-        if self._logs_access:
-            self._log(scope.get("method", "WS"), repr(scope["path"])[1:-1], exchange.status, began)
-
-    def _on_answered(self, task: asyncio.Task[None]) -> None:
-        """Not in `_answer`, which never runs if it is cancelled early enough."""
-        self._tasks.discard(task)
-        self._slots.release()
-
     def _plain_app(self) -> Any:
         from mesh.serve._plain_app import PlainApp
 
@@ -171,13 +160,14 @@ class Replica:
     def _refusal(self) -> Refusal:
         return Refusal.CLOSED if self._closed else Refusal.BUSY
 
-    def _end(self, verb: str, subject: str, outcome: str, began: float) -> None:
+    def _end(self, verb: str, subject: str, outcome: object, began: float) -> None:
         self._slots.release()
         if self._logs_access:
-            self._log(verb, subject, outcome, began)
+            elapsed_ms = (monotonic() - began) * 1000
+            logger.info("%s %s %s %.1fms", verb, repr(subject)[1:-1], outcome, elapsed_ms)
 
-    def _log(self, verb: str, subject: str, outcome: object, began: float) -> None:
-        logger.info("%s %s %s %.1fms", verb, subject, outcome, (monotonic() - began) * 1000)
+    def _end_http(self, scope: dict[str, Any], status: int, began: float) -> None:
+        self._end(scope.get("method", "WS"), scope["path"], status, began)
 
     # The controller's calls. One that has restarted makes them again, so each can be repeated.
 
@@ -269,3 +259,27 @@ class Replica:
             for name, exchange in list(self._exchanges.items()):
                 if monotonic() - exchange.pulled_at > STALLED_CLIENT_S + POLL_S:
                     await self.abort(name)
+
+
+async def _answer(app: Any, exchange: Exchange, scope: Any, request: RequestContext) -> None:
+    try:
+        await app(scope, exchange.receive, exchange.send)
+        if scope["type"] == "websocket":
+            exchange.close_websocket(1000)
+        elif not exchange.complete:
+            raise RuntimeError("The ASGI app returned before it had completed its response.")
+    except asyncio.CancelledError as error:
+        request.cancel_calls()
+        exchange.fail(_responses.for_error(error))
+        exchange.status = exchange.status or _CLIENT_LEFT
+    except BaseException as error:
+        response = _response_for(error, scope)
+        # Starlette answers 500 before it raises, even when the cause is overload.
+        exchange.fail(response, replacing=() if response[0] == 500 else (500,))
+
+
+def _response_for(error: BaseException, scope: dict[str, Any]) -> WholeResponse:
+    response = _responses.for_error(error)
+    if response[0] == 500:
+        logger.error("The request for %r failed.", scope["path"], exc_info=error)
+    return response

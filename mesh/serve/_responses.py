@@ -15,6 +15,8 @@ def whole(status: int, body: bytes, content_type: bytes = TEXT) -> WholeResponse
 
 def for_error(error: BaseException) -> WholeResponse:
     """Overload anywhere down a chain is reported as such. Other errors stay in the log."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
     if isinstance(error, BackPressureError):
         response = whole(error.status_code, error.message.encode())
         if error.retry_after_s is not None:

@@ -16,6 +16,7 @@ import asyncio
 import math
 import random
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from functools import partial
 from itertools import islice
@@ -56,14 +57,19 @@ class Target:
 
 
 class Router:
-    def __init__(self, deployment: DeploymentID, loop: asyncio.AbstractEventLoop) -> None:
-        self.deployment, self.loop = deployment, loop
+    def __init__(
+        self,
+        deployment: DeploymentID,
+        loop: asyncio.AbstractEventLoop,
+        was_drained: Callable[[str], Awaitable[bool]],
+    ) -> None:
+        self.deployment, self.loop, self._was_drained = deployment, loop, was_drained
         self.table = _NO_TABLE
         self.wanted = asyncio.Event()  # Set when a request finds no replica at all.
         self._targets: list[Target] = []
         self._queue: OrderedDict[Call, None] = OrderedDict()
         self._sent: set[Call] = set()
-        self._openings: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._recheck: asyncio.TimerHandle | None = None
         self._requests = 0  # Queued, or at a replica.
         self._request_seconds = 0.0
@@ -217,13 +223,16 @@ class Router:
         if call.model_id:
             target.models.add(call.model_id)
         if call.kind is Kind.STREAM:
-            opening = self.loop.create_task(self._open_stream(call), context=Context())
-            self._openings.add(opening)
-            opening.add_done_callback(self._openings.discard)
+            self._spawn(self._open_stream(call))
             return
         on_ready(call.ref, partial(self._on_answer, call))
         if call.kind is Kind.REF:
             call.finish(call.ref)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self.loop.create_task(work, context=Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def _on_answer(self, call: Call, ref: Any) -> None:
         try:
@@ -273,14 +282,25 @@ class Router:
             if not error.call_started:
                 self._try_again(call)
                 return
+            if dead:
+                self._spawn(self._judge(call, target, error))
+                return
         self.release(call)
         call.finish(None, error)
 
+    async def _judge(self, call: Call, target: Target, error: Exception) -> None:
+        """The call reached a replica that died. One that had drained first cannot have run it."""
+        if await self._was_drained(target.id):
+            self._try_again(call)
+        else:
+            self.release(call)
+            call.finish(None, error)
+
     def _try_again(self, call: Call) -> None:
-        assert call.target is not None
         if call.done:
             self.release(call)
             return
+        assert call.target is not None
         call.target.load -= 1
         call.target = call.ref = None
         self._sent.remove(call)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import AsyncGenerator, Callable
+from types import CoroutineType
 from typing import Any
 
 from mesh.serve._threads import Threads
@@ -55,7 +56,7 @@ class Servable:
             result = await self.threads.run(method, *args, **kwargs)
         else:
             result = method(*args, **kwargs)
-        return await result if inspect.iscoroutine(result) else result
+        return await result if type(result) is CoroutineType else result
 
     async def iterate(self, generator: Any) -> AsyncGenerator[Any, None]:
         """Yields the items of a sync or an async generator, and closes it."""

@@ -1,6 +1,8 @@
 import asyncio
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import time
 
@@ -297,3 +299,22 @@ def test_the_switch_for_the_older_handles(server, monkeypatch):
     assert server.get("/old?n=100") == (200, "121")
     assert mesh.get([handle.add.remote(n) for n in range(20)]) == list(range(21, 41))
     assert set(serve.status().applications["old"].deployments) == {"Old", "Adder", "Adder_1"}
+
+
+def test_a_call_that_is_running_fails_when_mesh_shuts_down():
+    program = """
+import asyncio, mesh
+from mesh import serve
+
+@serve.deployment
+async def hang():
+    await asyncio.Event().wait()
+
+mesh.init("local", num_cpus=1)
+serve.start(proxy_location="Disabled")
+response = serve.run(hang.bind()).remote()
+mesh.shutdown()
+response.result()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stderr.rstrip().endswith("is unavailable because mesh was shut down."), done.stderr

@@ -1,0 +1,47 @@
+"""A race too narrow to meet on purpose in a whole application, with real actors as replicas."""
+
+import asyncio
+import os
+
+import pytest
+
+import mesh
+from mesh.exceptions import ActorDiedError
+from mesh.serve._call import Call, Kind
+from mesh.serve._router import Router
+from mesh.serve._specs import DeploymentID, ReplicaEntry, Table
+
+
+@mesh.remote(num_cpus=0)
+class StandIn:
+    def __init__(self, dies):
+        self.dies = dies
+
+    async def call(self, header):
+        return os._exit(0) if self.dies else "answered"
+
+    async def http(self): ...
+
+    async def stream(self):
+        yield
+
+
+def table(name, actor):
+    return Table((ReplicaEntry(name, actor._actor_id.hex(), actor, ()),), 1, 1, {}, 0, "")
+
+
+@pytest.mark.parametrize("drained", [True, False])
+def test_a_call_that_reaches_a_dying_replica_is_repeated_only_if_it_had_drained(runtime, drained):
+    async def main():
+        async def was_drained(name):
+            router.update(table("new", StandIn.remote(dies=False)))
+            return drained and name == "old"
+
+        router = Router(DeploymentID("a", "b"), asyncio.get_running_loop(), was_drained)
+        router.update(table("old", StandIn.remote(dies=True)))
+        router.submit(call := Call(router, Kind.VALUE, "__call__", "", "", (), {}))
+        await call.ended()
+        return call
+
+    call = asyncio.run(main())
+    assert call.value == "answered" if drained else isinstance(call.error, ActorDiedError)
