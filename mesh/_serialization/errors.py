@@ -251,5 +251,6 @@ def _traceback(frames: list[tuple[str, str, int]]) -> TracebackType | None:
         code = {"co_filename": file, "co_name": name}
         frame = {"f_globals": {}, "f_code": code, "f_lineno": line}
         entry = {"tb_frame": frame, "tb_lineno": line, "tb_next": entry}
-    rebuilt: TracebackType = tblib.Traceback.from_dict(entry).as_traceback()
-    return rebuilt
+    # A finished generator's frame forgets its caller. The new frames would keep the whole stack.
+    rebuilt: list[TracebackType] = [*(tblib.Traceback.from_dict(e).as_traceback() for e in [entry])]
+    return rebuilt[0]
