@@ -79,10 +79,10 @@ def under_a_backlog(actor):
     status = importlib.import_module("mesh._lowlevel").ask if rt.__name__ == "mesh" else None
     if status:
         status("status", reset=True)
-    refs = [inc.remote(n) for n in range(BACKLOG)]
+    nap = rt.remote(lambda: time.sleep(0.002))
+    refs = [nap.remote() for _ in range(BACKLOG)]
     times = sorted(seconds(lambda: round_trips(actor, 1)) for _ in range(200))
     assert not rt.wait(refs[-1:], timeout=0)[0], "the backlog ran out while it was measured"
-    assert rt.get(refs) == list(range(1, BACKLOG + 1))
     report("round trip under a backlog, 99th centile", times[197] * 1000, "ms")
     if status:
         report("the node manager's longest step", status("status")["longest_step_s"] * 1000, "ms")

@@ -44,9 +44,11 @@ def queued_tasks(count):
             time.sleep(0.01)
         refs = [inc.remote(n) for n in range(count)]
         assert _lowlevel.ask("census")["tasks"] == count + 1
+        queued = resident_mb("VmRSS")
         Path(folder, "go").touch()
         mesh.get(holder)
     assert mesh.get(refs) == list(range(1, count + 1))
+    return f"resident {queued:,.0f} MB while all are queued"
 
 
 def ref_arguments(count):

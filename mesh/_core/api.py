@@ -70,6 +70,7 @@ def get(object_refs: Sequence[ObjectRef[T]], *, timeout: float | None = None) ->
 def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     """The value of a ref, or the values of a list of refs. Raises the error of a failed task."""
     session = state.session or state.require()
+    timeout = None if timeout == -1 else timeout  # Ray's older spelling.
     deadline = None if timeout is None else _deadline(timeout)
     try:
         if isinstance(object_refs, ObjectRef):
@@ -102,7 +103,8 @@ def _get_other(thing: Any, timeout: float | None) -> Any:
             raise TypeError(
                 f"get takes a list of ObjectRefs, but item {at} is {_sketch(each)}.{_hint(each)}"
             )
-    return [get(each, timeout=timeout) for each in thing]
+    deadline = None if timeout is None else _deadline(timeout)
+    return [get(each, timeout=deadline and max(deadline - time.monotonic(), 0)) for each in thing]
 
 
 def _sketch(thing: object) -> str:
@@ -119,9 +121,7 @@ def _hint(thing: object) -> str:
     return " A ref that is passed to a task as an argument arrives as its value, and needs no get."
 
 
-def _deadline(timeout: float) -> float | None:
-    if timeout == -1:  # Ray's older spelling of None.
-        return None
+def _deadline(timeout: float) -> float:
     if not timeout >= 0:
         raise ValueError(f"timeout must be None or 0 or more seconds, not {timeout!r}.")
     return time.monotonic() + timeout

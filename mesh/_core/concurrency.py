@@ -5,6 +5,7 @@ The node sends no more calls of a group than that group may run at once, so each
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import queue
 import threading
@@ -70,6 +71,7 @@ class Loops:
         self._loop, self._thread = new_loop(), threading.get_ident()
         self._others: dict[str, asyncio.AbstractEventLoop] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._variables = contextvars.copy_context()
         self._dispatching = threading.Lock()
 
     def serve(self, creation: Run) -> None:
@@ -115,7 +117,9 @@ class Loops:
             loop.call_soon_threadsafe(self._futures.read_on, loop)
 
     def _start(self, loop: asyncio.AbstractEventLoop, execution: Execution) -> None:
-        self._tasks.add(loop.create_task(self._execute(loop, execution)))
+        # Not the current context: that may be another call's, which is reading the socket.
+        context = self._variables.copy()
+        self._tasks.add(loop.create_task(self._execute(loop, execution), context=context))
 
     async def _execute(self, loop: asyncio.AbstractEventLoop, execution: Execution) -> None:
         executor, task, began_at = self._executor, asyncio.current_task(loop), perf_counter()

@@ -20,8 +20,9 @@ from typing import Any
 
 from mesh._core.holds import Holds
 from mesh._serialization import make_error
-from mesh._wire.channel import LENGTH, READ_BYTES, split_frames
+from mesh._wire.channel import LENGTH, READ_BYTES, framed, split_frames
 from mesh._wire.codec import Encoder
+from mesh._wire.limits import BATCH_BYTES, FRAME_BYTES
 from mesh._wire.session import Refused, Reply, Request
 from mesh._wire.values import Fault
 
@@ -70,16 +71,24 @@ class Connection:
         with self._sending:
             if self._unsent:
                 self._write()
-            if self._holds.changes:
-                holds, releases = self._holds.drain()
-                messages = (*holds, *messages, *releases)
-            if 0 < len(messages) < 4:
-                batch = self._encoder.encode(messages)
-                self._unsent = LENGTH.pack(len(batch)) + batch
+            if not self._holds.changes:
+                self._unsent = self._framed(messages)
             else:
-                batches = self._encoder.split(messages)
-                self._unsent = b"".join(LENGTH.pack(len(batch)) + batch for batch in batches)
+                holds, releases = self._holds.drain()
+                try:
+                    self._unsent = self._framed((*holds, *messages, *releases))
+                except BaseException:  # The next send writes those that were due.
+                    self._unsent = self._unsent or self._framed((*holds, *releases))
+                    raise
             self._write()
+
+    def _framed(self, messages: Sequence[Any]) -> bytes:
+        if 0 < len(messages) < 4 and len(batch := self._encoder.encode(messages)) < BATCH_BYTES:
+            return LENGTH.pack(len(batch)) + batch
+        batches = list(self._encoder.split(messages))
+        if (size := max(map(len, batches), default=0)) + LENGTH.size > FRAME_BYTES:
+            raise ValueError(f"A message of {size:,} bytes is over the limit of {FRAME_BYTES:,}.")
+        return b"".join(map(framed, batches))
 
     def _write(self) -> None:
         counts = self._counts
@@ -107,6 +116,8 @@ class Connection:
     def wait(self, done: Callable[[], object], deadline: float | None = None) -> bool:
         """Whether `done` came true in time. It is asked after each batch, from any thread."""
         me, reader, timeout_s = threading.get_ident(), self._reader, None
+        if reader and reader.get(0) == me:
+            return self._wait_within_a_wait(done, deadline)
         try:
             while not done():
                 if self.failure is not None:
@@ -125,6 +136,23 @@ class Connection:
                 reader.clear()
             if self._followers and not reader:
                 self._wake(list(self._followers)[:1])
+
+    def _wait_within_a_wait(self, done: Callable[[], object], deadline: float | None) -> bool:
+        """A signal handler or a finalizer has interrupted this thread's reading, and uses mesh."""
+        outer = self._poll
+        try:
+            if self.failure is None:
+                self._poll = poller(self.socket)
+            while not done():
+                self.check()
+                timeout_s = None if deadline is None else max(deadline - monotonic(), 0)
+                self._read(timeout_s and min(timeout_s, _LONGEST_WAIT_S))
+                if timeout_s == 0:
+                    break
+            return bool(done())
+        finally:
+            self._poll = outer
+            self.nudge()  # What the outer wait sleeps for may have been read.
 
     def poll(self) -> None:
         """Delivers what has arrived, unless another thread is doing so."""
@@ -160,6 +188,7 @@ class Connection:
             try:
                 if not _sleep(self._poll, timeout_s):
                     return
+                chunks = self._chunks  # A wait within this one may have replaced it.
                 chunks.extend(map(self.socket.recv, _ONE_READ))
             except BlockingIOError:
                 return

@@ -135,7 +135,9 @@ class Futures:
 
         def arrived() -> None:
             self._due.append(run)
-            if at_once and threading.get_ident() == caller:
+            if self._connection.failure is not None:
+                self._has_work.set()
+            elif at_once and threading.get_ident() == caller:
                 self._connection.nudge()  # The thread may be asleep in a read.
 
         with self._starting:
@@ -150,7 +152,7 @@ class Futures:
         self._has_work.set()
 
     def _serve(self) -> None:
-        while self._connection.failure is None or self._due:
+        while self._connection.failure is None or self._outstanding:
             self._has_work.wait()
             self._has_work.clear()
             while self._outstanding and (self._connection.failure is None or self._due):

@@ -31,6 +31,7 @@ class Holds:
         counts, changes = self.counts, self.changes
         gained: dict[bytes, None] = {}
         dropped: dict[bytes, None] = {}
+        emptied: list[bytes] = []
         with self.lock:
             self.drains += 1
             while changes:
@@ -44,8 +45,11 @@ class Holds:
                 else:
                     if gained.pop(change, True):
                         dropped[change] = None
+                    emptied.append(change)
+            for object_id in emptied:
+                if object_id not in counts:  # Else it was gained again, and may be waited for.
                     for cache in self.caches:
-                        cache.pop(change, None)
+                        cache.pop(object_id, None)
         return (
             [Hold(some) for some in in_parts(tuple(gained))] if gained else [],
             [Release(some) for some in in_parts(tuple(dropped))] if dropped else [],

@@ -33,6 +33,7 @@ from mesh.exceptions import MeshError
 
 _new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 CACHED = 4096  # Routines, and functions. Then each cache starts afresh.
+CACHED_CODE_BYTES = 32 << 20  # Likewise: what a function has captured may be pinned in the store.
 ERROR_BYTES = 16 << 20  # An exception that pickles larger arrives as its text.
 RETURNED_INLINE_BYTES = 8 << 20  # Of one task's returns together. The rest go through the store.
 Outcome = tuple[int, tuple[Value, ...]]  # A status and values, as in Done.
@@ -64,6 +65,7 @@ class Invoking:
         self._packing, self._submitter, self._context = packing, submitter, context
         self._routines: dict[bytes, Routine] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
+        self._code_bytes = 0
 
     def routine(self, packed: bytes) -> Routine:
         routine = self._routines.get(packed)
@@ -78,21 +80,25 @@ class Invoking:
         options = routine.options
         if options.private:
             routine.retry_exceptions, routine.captures_group = loads(options.private)
-        if options.function and (function := self._functions.get(options.target)) is None:
-            if len(self._functions) >= CACHED:
-                self._functions.clear()
-            code: ObjectRef[Any] = ObjectRef(options.function)
-            try:
-                function = self._functions[options.target] = self._fetch([code])[0]
-            except FailedArgumentError:
-                raise
-            except Exception as error:
-                error.add_note(f"This was while loading {options.name} in a worker.")
-                raise
-        routine.function, routine.loaded = function if options.function else None, True
+        if options.function:
+            routine.function = self._functions.get(options.target) or self._load_function(options)
+        routine.loaded = True
 
-    def _fetch(self, refs: list[ObjectRef[Any]]) -> list[Any]:
-        return self._unpack(self._await_values(refs))
+    def _load_function(self, options: Options) -> Callable[..., Any]:
+        code: ObjectRef[Any] = ObjectRef(options.function)
+        values = self._await_values([code])
+        self._code_bytes += (size := values[0].size or len(values[0].data))
+        if len(self._functions) >= CACHED or self._code_bytes > CACHED_CODE_BYTES:
+            self._functions.clear()
+            self._routines.clear()
+            self._code_bytes = size
+        try:
+            function: Callable[..., Any] = self._unpack(values)[0]
+        except Exception as error:
+            error.add_note(f"This was while loading {options.name} in a worker.")
+            raise
+        self._functions[options.target] = function
+        return function
 
     def _await_values(self, refs: list[ObjectRef[Any]]) -> list[Value]:
         wanted = [ref._id for ref in refs]
@@ -147,8 +153,9 @@ class Invoking:
         except BaseException as error:
             if values and type(result) is GeneratorType and isinstance(error, Exception):
                 status, errors = self.raised(execution, error, keep)
-                if status == FAILED:  # What a generator has yielded stands.
-                    return RETURNED, (*values, *errors * (count - len(values)))
+                rest = errors * (count - len(values))
+                if status == FAILED and len(errors[0].data) * len(rest) <= RETURNED_INLINE_BYTES:
+                    return RETURNED, (*values, *rest)  # What a generator has yielded stands.
             self._packing.abandon(values)
             raise
         return RETURNED, tuple(values)

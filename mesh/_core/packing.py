@@ -1,5 +1,6 @@
 """Python values to the `Value` that a node keeps, inline or through the store, and back."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -28,12 +29,14 @@ class Packing:
     def __init__(self, open_store: Callable[[], Store], send_releases: Callable[[], None]) -> None:
         self._open_store, self._send_releases = open_store, send_releases
         self.store: Store | None = None
+        self._opening = threading.RLock()
         self.inline_bytes = INLINE_BYTES
 
     def _opened(self) -> Store:
-        if self.store is None:
-            self.store = self._open_store()
-        return self.store
+        with self._opening:
+            if self.store is None:
+                self.store = self._open_store()
+            return self.store
 
     def pack(
         self,

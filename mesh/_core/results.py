@@ -1,5 +1,6 @@
 """The values that have reached this process, and waiting for those that have not."""
 
+import contextlib
 import itertools
 import operator
 import threading
@@ -16,6 +17,7 @@ from mesh._wire.values import ELSEWHERE, FAULT, RAISED, Value, fault_in
 # An actor that has waited this long in `get` tells its node for what, so that deadlocks are found.
 ACTOR_PATIENCE_S = 1.0
 OBJECTS_NAMED = 8
+LAST_LOOK_S = 2.0  # A wait overruns its timeout by this much at most, if the node is silent.
 # Faults of a fetch, which the next `get` may not meet.
 _PASSING = ("PeerUnreachableError", "ObjectStoreFullError", "OutOfDiskError")
 
@@ -173,7 +175,8 @@ class Results:
         else:
             done = self._block(listener, deadline)
         if not done and deadline is not None:  # What was ready in time may be on its way.
-            connection.ask(b"", "ping")
+            with contextlib.suppress(TimeoutError):
+                connection.ask(b"", "ping", monotonic() + LAST_LOOK_S)
         return listener.is_done()
 
     def _block(self, listener: _Listener, deadline: float | None) -> bool:

@@ -10,7 +10,7 @@ import itertools
 import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgpack
 
@@ -19,6 +19,10 @@ from mesh._wire.limits import BATCH_BYTES
 Record = TypeVar("Record")
 _Reader = Callable[[Any], Any]
 _SCALARS = (bool, bytes, float, int, str, types.NoneType)
+
+# Bytes that many messages repeat. Decoding makes equal ones a single object.
+Recurring = Annotated[bytes, "recurring"]
+_RECURRING_KEPT, _RECURRING_BYTES = 1024, 64 << 10  # Then it starts afresh; larger are not kept.
 
 _numbers: dict[type, int] = {}
 _classes: dict[int, type] = {}
@@ -105,7 +109,14 @@ class _Readers(dict[int, _Reader]):
         return reader
 
 
-_readers = _Readers()
+class _Recurring(dict[bytes, bytes]):
+    def __missing__(self, data: bytes) -> bytes:
+        if len(self) >= _RECURRING_KEPT:
+            self.clear()
+        return self.setdefault(data, data) if len(data) <= _RECURRING_BYTES else data
+
+
+_readers, _recurring = _Readers(), _Recurring()
 
 
 @functools.cache
@@ -129,6 +140,10 @@ class _Source:
     def check(self, annotation: Any, name: str, indent: str) -> None:
         origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
         if annotation is Any:
+            return
+        if annotation is Recurring:
+            self.check(bytes, name, indent)
+            self.lines.append(f"{indent}{name} = {self._constant(_recurring)}[{name}]")
             return
         if origin in (types.UnionType, typing.Union):
             plain = [part for part in parts if part in _SCALARS]
@@ -176,4 +191,5 @@ class _Source:
 
 def _needs_no_conversion(annotation: Any) -> bool:
     parts = typing.get_args(annotation)
-    return not hasattr(annotation, "_fields") and all(map(_needs_no_conversion, parts))
+    converts = annotation is Recurring or hasattr(annotation, "_fields")
+    return not converts and all(map(_needs_no_conversion, parts))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mesh._wire.codec import message
+from mesh._wire.codec import Recurring, message
 from mesh._wire.demand import Demand
 from mesh._wire.values import Fault, Value
 
@@ -37,7 +37,7 @@ class Options(NamedTuple):
 @message(1)
 class Submit(NamedTuple):
     task: bytes
-    options: bytes
+    options: Recurring
     args: bytes  # Empty if they are large: then the last dependency holds them.
     dependencies: tuple[bytes, ...]  # Objects whose values are arguments.
     places: tuple[int | str, ...]  # The position or keyword of each of those.

@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import copy
 import multiprocessing
 import os
@@ -254,3 +255,25 @@ def test_a_driver_can_serve_as_an_actor():
         assert get(ask.remote()) == os.getpid()
         mesh.kill(handle)
         failure(exceptions.ActorDiedError, handle.pid.remote())
+
+
+def test_context_variables_do_not_pass_between_async_calls(tmp_path):
+    @mesh.remote
+    class Handler:
+        def __init__(self):
+            self.user = contextvars.ContextVar("user", default=None)
+
+        async def serve(self, name, refs):
+            seen = self.user.get()
+            self.user.set(name)
+            count(tmp_path, name)
+            mesh.get(refs)
+            return seen
+
+    handler = Handler.remote()
+    first = handler.serve.remote("first", [gate.remote(tmp_path)])
+    until((tmp_path / "first").exists)
+    second = handler.serve.remote("second", [])
+    mesh.why(second)
+    (tmp_path / "open").touch()
+    assert get([first, second]) == [None, None]

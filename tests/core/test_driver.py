@@ -13,8 +13,8 @@ import psutil
 
 import mesh
 from mesh import _lowlevel
-from tests.core.helpers import echo, failure, get, script
-from tests.support import require
+from tests.core.helpers import echo, failure, gate, get, script
+from tests.support import require, until
 
 
 def test_it_starts_on_first_use_and_again_after_shutdown(start):
@@ -129,3 +129,15 @@ def test_a_type_checker_sees_through_remote(tmp_path):
     report = subprocess.run(command, capture_output=True, text=True).stdout
     flagged = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
     assert flagged == {n for n, line in enumerate(TYPED.splitlines(), 1) if "wrong" in line}, report
+
+
+def test_a_signal_handler_may_use_mesh_while_get_waits(start, tmp_path):
+    start(num_cpus=2)
+    ref = gate.remote(tmp_path, "outer")
+    until((tmp_path / "started").exists)
+    former = signal.signal(signal.SIGUSR1, lambda *_: get(echo.remote(tmp_path / "open")).touch())
+    try:
+        threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+        assert mesh.get(ref) == "outer"
+    finally:
+        signal.signal(signal.SIGUSR1, former)

@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import gc
 import os
@@ -93,3 +94,31 @@ def test_thousands_of_arguments_and_returns():
 def test_more_inline_arguments_than_one_message_carries():
     refs = [mesh.put(bytes([n]) * 90_000) for n in range(150)]
     assert get(mesh.remote(lambda *values: [v[0] for v in values]).remote(*refs)) == [*range(150)]
+
+
+def test_a_ref_that_is_dropped_and_fetched_again_is_still_awaited():
+    for _ in range(20):
+        outer = mesh.remote(lambda: [mesh.put(1)]).remote()
+        assert len(get(outer)) == 1
+        assert get(get(outer)) == [1]
+
+
+def test_a_caught_error_holds_nothing_of_its_caller():
+    def trial():
+        held = mesh.put(np.ones(ROWS))
+        with contextlib.suppress(ZeroDivisionError):
+            get(mesh.remote(lambda _: 1 / 0).remote([held]))
+
+    gc.disable()
+    try:
+        trial()
+        until(lambda: store_used() == 0)
+    finally:
+        gc.enable()
+
+
+def test_workers_do_not_keep_every_large_closure():
+    for number in range(12):
+        array = np.full(16 << 20, number, "u1")
+        assert get(mesh.remote(num_cpus=4)(lambda array=array: array[0]).remote()) == number
+    until(lambda: store_used() <= 48 << 20)

@@ -16,6 +16,7 @@ CLASSES = [cls for cls in codec._numbers if cls.__module__ in {m.__name__ for m 
 SCALARS = {
     bool: st.booleans(),
     bytes: st.binary(max_size=8),
+    codec.Recurring: st.binary(max_size=8),
     float: st.floats(allow_nan=False),
     int: st.integers(-(2**63), 2**63 - 1),
     str: st.text(max_size=8),
@@ -41,6 +42,7 @@ def values_of(kind):
 
 
 def is_a(value, kind):
+    kind = bytes if kind is codec.Recurring else kind
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if kind in SCALARS:
         return kind is typing.Any or type(value) is kind or (kind, type(value)) == (float, int)
