@@ -57,7 +57,7 @@ def from_batch(batch: object) -> Table:
             f"{type(batch).__name__}. Name the column, as in {{'result': values}}."
         )
     for name, values in batch.items():
-        sized = hasattr(values, "__len__") and getattr(values, "ndim", 1)
+        sized = hasattr(values, "__len__") and getattr(values, "ndim", None) != 0
         if not sized or isinstance(values, str | bytes | Mapping):
             raise ValueError(
                 f"Column {name!r} must be a list or an array with one value per row, not "

@@ -33,8 +33,8 @@ class _Prepare:
     construct: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __call__(self) -> Transform:
-        fn = self.fn
-        if inspect.isclass(fn):
+        fn: Any = self.fn
+        if inspect.isclass(self.fn):
             fn = fn(*self.construct[0], **self.construct[1])
         args, kwargs = self.call
         return partial(self.apply, lambda item: fn(item, *args, **kwargs))

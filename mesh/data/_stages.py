@@ -37,7 +37,7 @@ def _start(task: Callable[..., Any], name: str, options: Mapping[str, Any], *arg
 
 def _outputs(running: Any) -> Iterator[Bundle]:
     for block in running:
-        description = next(running, None)
+        description: Any = next(running, None)
         if description is None:
             mesh.get(block)  # The task failed, and this is its error.
         yield [Part(block, 0, *mesh.get(description))]

@@ -86,14 +86,13 @@ class Calls:
         if link is None or self._closed:
             return self.submit(Call(to, what, message, timeout)).wait()
         began, peer, ref = monotonic(), link.peer, None
+        failure: BaseException | None = None
         try:
             ref = link.call.remote(self._codec.sender, self._encode(message, peer))
             answered = not timeout or mesh.wait([ref], timeout=timeout)[0]
             answer = mesh.get(ref) if answered else None
         except exceptions.MeshError as error:
             answer, failure = None, error
-        else:
-            failure = None
         if answer is not None:
             value, raised = self._codec.outcome(answer)
             if raised is not None:

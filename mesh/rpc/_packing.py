@@ -80,7 +80,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.main_names: list[str] = []
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is FunctionType or isinstance(value, type):
             return self._definition(value)
         if isinstance(value, Shared):

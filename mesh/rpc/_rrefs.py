@@ -99,9 +99,9 @@ class RRef(Shared, Generic[T]):
 
     def to_here(self, timeout: float = -1.0) -> T:
         """Return a copy of the value, or on its owner the value itself."""
-        limit, fork = self._fork.agent.limit(timeout), self._fork
-        if fork.owner is not None and fork.owner == fork.agent.me:
-            return _value(fork.value, limit)  # type: ignore[no-any-return]
+        limit, me = self._fork.agent.limit(timeout), self._fork.agent.me
+        if me is not None and self._to() in (me.name, me.rank) and self.is_owner():
+            return _value(self._fork.value, limit)  # type: ignore[no-any-return]
         return self._submit(self._call("to_here", _value, (), limit)).wait()  # type: ignore[no-any-return]
 
     def rpc_sync(self, timeout: float = -1.0) -> Any:
@@ -124,7 +124,7 @@ class RRef(Shared, Generic[T]):
 
     def _remote_method(self, timeout: float, name: str, args: Any, kwargs: Any) -> RRef[Any]:
         agent, limit = self._fork.agent, self._fork.agent.limit(timeout)
-        inner = _method, (self._fork.value, limit, name, args, kwargs), {}
+        inner: Any = _method, (self._fork.value, limit, name, args, kwargs), {}
         rref, call = prepare(agent, self._to(), name, inner, limit)
         rref._fork.owner = self._fork.owner
         call.keep = call.keep, self._fork

@@ -12,14 +12,13 @@ from mesh import rpc
 ROOT = Path(__file__).parents[2]
 kept = {}
 events = {}
+living = weakref.WeakSet()
 
 
 class Tally:
-    living = weakref.WeakSet()
-
     def __init__(self, count=0):
         self.count = count
-        self.living.add(self)
+        living.add(self)
 
     def add(self, amount):
         self.count += amount
@@ -34,7 +33,7 @@ class Tally:
 
 
 def tallies():
-    return len(Tally.living)
+    return len(living)
 
 
 def keep(key, value):

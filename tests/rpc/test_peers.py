@@ -174,6 +174,8 @@ def test_an_rref_reaches_one_live_value_from_everywhere():
     back = rpc.rpc_sync("left", lambda ref: ref.rpc_sync().add(4) and ref, (rpc.RRef(mine),))
     assert back.local_value() is back.to_here() is mine
     assert mine.count == 4
+    own = rpc.remote("main", list)
+    assert own.to_here() is own.local_value()
 
 
 def test_an_rref_can_be_passed_on_before_it_is_made():
