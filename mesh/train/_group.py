@@ -88,11 +88,14 @@ class WorkerGroup:
     def close(self) -> None:
         if not mesh.is_initialized():
             return
-        finished = len(self._returned) == len(self._workers)
+        finished = len(self._returned) == len(self._workers) > 0
         try:
             if self.seats:
                 closing = [worker.close.remote(finished) for worker in self._workers]
                 mesh.wait(closing, num_returns=len(closing), timeout=CLOSE_TIMEOUT_S)
+            if finished:  # Loggers flush their files as the process exits.
+                exits = [worker.__ray_terminate__.remote() for worker in self._workers]
+                mesh.wait(exits, num_returns=len(exits), timeout=CLOSE_TIMEOUT_S)
         finally:
             for worker in self._workers:
                 mesh.kill(worker)

@@ -1,10 +1,12 @@
 """Whole runs of a trainer that needs no framework."""
 
+import atexit
 import os
 import signal
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import msgpack
@@ -164,6 +166,27 @@ def test_the_first_ranks_real_error_is_shown(fit, tmp_path, ending):
     assert words in str(caught.value) and "has left" not in str(caught.value)
     assert next(iter(caught.value.worker_failures)) == 2
     assert words in str(Result.from_path(tmp_path / "run").error)
+
+
+def test_exit_handlers_have_run_when_fit_returns(fit, tmp_path):
+    def flush():
+        time.sleep(0.3)
+        (tmp_path / "flushed").touch()
+
+    fit(lambda: atexit.register(flush) and None, 1)
+    assert (tmp_path / "flushed").exists()
+
+
+def test_ctrl_c_ends_the_workers_and_keeps_the_checkpoints(fit, save, tmp_path):
+    class Impatient(train.UserCallback):
+        def after_report(self, run_context, metrics, checkpoint):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(lambda: save({}, {"weights": "kept"}), callbacks=[Impatient()])
+    until(lambda: mesh.available_resources().get("CPU") == 4)
+    assert fit(lambda: None).checkpoint == Result.from_path(tmp_path / "run").checkpoint
+    assert contents(Result.from_path(tmp_path / "run").checkpoint) == {"weights": "kept"}
 
 
 def test_retries_end_with_the_error_itself(fit, tmp_path):
