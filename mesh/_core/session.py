@@ -98,7 +98,10 @@ class Session:
             return RemoteStore(self.connection)
         from mesh._core.store_client import StoreClient
 
-        return StoreClient(self.run_directory, self.context.session, self.background.wake)
+        store = StoreClient(self.run_directory, self.context.session, self.background.wake)
+        if not self.context.is_driver:  # Or the node's death would pass for the task's own error.
+            store.on_death = self.background.on_end
+        return store
 
     def _on_pressure(self, pressure: Pressure) -> None:
         self.packing.inline_bytes, self.submitter.refusal = pressure

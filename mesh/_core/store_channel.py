@@ -53,7 +53,9 @@ class StoreChannel:
         if data == b"\0":
             raise ConnectionError("this process is out of file descriptors: raise `ulimit -n`")
         refusals = channel.Reassembler().feed(data)
-        raise ConnectionError(refusals[0].reason if refusals else "it hung up")
+        if refusals:
+            raise ConnectionError(refusals[0].reason)
+        raise ConnectionResetError("it hung up")
 
     def send(self, messages: Sequence[Any]) -> None:
         with self.sending:
@@ -101,7 +103,7 @@ class StoreChannel:
             except BlockingIOError:
                 return
             if not self._received[-1]:
-                raise ConnectionError("it hung up")
+                raise ConnectionResetError("it hung up")
             self._hand_out()
 
     def _hand_out(self) -> None:

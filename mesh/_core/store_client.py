@@ -52,6 +52,7 @@ class StoreClient:
     def __init__(self, run_directory: str, session: bytes, wake: Callable[[], None]) -> None:
         self._path = addresses.store_socket(run_directory)
         self._session, self._wake = session, wake
+        self.on_death: Callable[[], None] = lambda: None  # Called before an error says so.
         self._numbers = itertools.count(1)
         self._closed = self._wrote_large = False
         self._forget_all()
@@ -260,6 +261,8 @@ class StoreClient:
                         os.close(reader)
 
     def _gone(self, error: OSError) -> BaseException:
+        if isinstance(error, ConnectionResetError | BrokenPipeError | ConnectionRefusedError):
+            self.on_death()
         return make_error(
             "NodeDiedError",
             f"The object store of this node cannot be reached at {self._path}: {error}.",

@@ -24,7 +24,7 @@ CONGESTED_BYTES = 4 * MIB
 LINK_GRACE_S = 10.0
 
 # How long a newcomer waits for a first answer before it reports why none came.
-CONNECT_TIMEOUT_S = 6.0
+CONNECT_TIMEOUT_S = 5.0
 
 # One piece of a large value between a remote driver and its node's store.
 CHUNK_BYTES = 1 * MIB
