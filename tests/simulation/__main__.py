@@ -13,7 +13,6 @@ from collections import Counter
 from tests.simulation.simulation import simulate
 from tests.simulation.world import Violation
 
-
 LONGEST_S = 5  # Of CPU time, for one seed. One that takes more is in an endless loop.
 
 
@@ -49,10 +48,12 @@ def main():
     seen, failures, cpu_s = Counter(), 0, 0.0
     with multiprocessing.Pool(options.processes) as pool:
         seeds = range(options.first, options.first + options.seeds)
-        for some, failure, took_s in pool.imap(_try, seeds, chunksize=5):
+        for done, (some, failure, took_s) in enumerate(pool.imap(_try, seeds, chunksize=5), 1):
             seen, failures, cpu_s = seen + some, failures + bool(failure), cpu_s + took_s
             if failure:
                 print(failure, flush=True)
+            if done % 250 == 0:
+                print(f"{done:,} done, {failures} failed, in {cpu_s:.0f} CPU s", flush=True)
     print("Seen:", ", ".join(f"{what} {count:,}" for what, count in sorted(seen.items())))
     print(f"{failures} of {options.seeds:,} seeds failed; {cpu_s / options.seeds:.3f} CPU s a seed")
     return bool(failures)

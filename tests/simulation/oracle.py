@@ -137,7 +137,13 @@ class Oracle:
     def _is_doomed(self, process):
         """It has been given up, and only has yet to be stopped."""
         worker = process.node.parts.workers.by_session.get(process.channel)
-        return process.node.id in self.dead or (worker is not None and worker.fault is not None)
+        if process.node.id in self.dead or worker is None:
+            return process.node.id in self.dead
+        return worker.fault is not None or any(map(self._is_abandoned, process.running))
+
+    def _is_abandoned(self, key):
+        task = self._cluster.nodes[key[0][: ids.NODE_BYTES]].parts.tasks.table.get(key[0])
+        return self.outages and (task is None or task.attempt != key[1])
 
     def on_start(self, worker, scope):
         work, options = scope.work, scope.work.options

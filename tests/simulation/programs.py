@@ -15,7 +15,7 @@ SHARE, SHARES = to_shape({"CPU": 0.125}), 8  # What an actor or a bundle takes, 
 _DEEDS = {
     "put": 3, "task": 8, "burst": 1, "broadcast": 1, "stream": 2, "actor": 2, "call": 6,
     "get": 5, "drop": 3, "sleep": 3, "cancel": 1, "kill": 0.5, "keep": 0.1, "group": 1,
-    "remove_group": 0.3, "backlog": 1,
+    "remove_group": 0.3, "backlog": 1, "chain": 2,
 }  # fmt: skip
 
 
@@ -31,7 +31,7 @@ class Programs:
 
     def main(self, driver):
         scope = Scope(driver)
-        for _ in range(self._random.randint(2, 4)):
+        for _ in range(self._random.randint(2, 3)):
             self._budget = max(self._budget, 0) + self._allowance
             yield from self._act(scope, self._random.randint(8, 20))
             yield self._random.random() ** 2 * 2
@@ -126,10 +126,13 @@ class Programs:
             return Demand(in_group(() if shape == SHARE else SHARE, group, index), group=group)
         if self._chance(0.3):
             soft = self._chance(0.6)
-            node = self._random.choice(self._cluster.hosts).node.id
-            joined = node in self._cluster.gcs.machine.nodes.table
-            return Demand(shape, (), node * joined, soft, soft and self._chance(0.5))
+            return Demand(shape, (), self._any_node(), soft, soft and self._chance(0.5))
         return Demand(shape, spread=self._chance(0.25))
+
+    def _any_node(self):
+        """As `nodes()` lists them."""
+        node = self._random.choice(self._cluster.hosts).node.id
+        return node if node in self._cluster.gcs.machine.nodes.table else b""
 
     def _task_demand(self, scope):
         return self._demand(scope, to_shape({"CPU": self._random.choice((1, 1, 1, 0.5, 0))}))
@@ -170,6 +173,18 @@ class Programs:
         self._budget -= 8
         for _ in range(14):
             yield from scope.task(dependencies, (), behaviour, target="long", **options)
+
+    def _chain(self, scope):
+        """Stored results on one node, of which only the last is kept: work for lineage."""
+        demand = Demand(node=self._any_node(), soft=True)
+        options = {"demand": demand, "retries": self._random.choice((2, -1))}
+        last = self._some(self._values(scope))
+        for link in range(3):
+            behaviour = self._behaviour(False) | {"size": 1500, "takes_s": 0.003}
+            made = yield from scope.task(last, (), behaviour, **options)
+            if link:
+                scope.drop(last[0])
+            last = (made,)
 
     def _broadcast(self, scope):
         if (ref := (yield from scope.put(6000))) is not None:

@@ -9,7 +9,7 @@ from tests.simulation.oracle import Work
 from tests.simulation.processes import StoreError
 
 
-class Interrupted(Exception):  # noqa: N818
+class Interrupted(Exception):
     """The attempt was aborted while it waited."""
 
 

@@ -20,8 +20,8 @@ RECOVERY_S = 150.0  # After the last fault, for all programs to finish; and agai
 
 # A run moves little data, so it meets a limit only if that is lowered. Some runs lower each.
 LOWERED = [
-    [(link, "LINK_CREDIT_BYTES", 3000), (link, "CONGESTED_BYTES", 1500)]
-    + [(link, "_ACK_AFTER_BYTES", 500)],
+    [(link, "LINK_CREDIT_BYTES", 3000), (link, "CONGESTED_BYTES", 1500)],
+    [(link, "_ACK_AFTER_BYTES", 500)],
     [(serving, "PIECE_BYTES", 1024), (serving, "PEER_WINDOW_BYTES", 2048)],
     [(attempts, "EMBEDDED_BYTES", 40), (tasks, "EMBEDDED_BYTES", 40)],
     [(calls, "WINDOW", 2), (routing, "WINDOW", 3)],
@@ -59,10 +59,10 @@ def _run(world):
     for _ in range(random.choice((1, 2, 2, 3, 3, 3, 4, 5))):
         gpus = 1 if not nodes.hosts else random.randrange(2)
         Host(nodes, 2, gpus, random.choice((4096, 12288, 65536)), random.random() < 0.5)
-    programs, faults = Programs(nodes, allowance=random.choice((10, 20))), Faults(nodes)
+    programs, faults = Programs(nodes, allowance=random.choice((6, 12))), Faults(nodes)
     for delay_s in [0.0, 0.5, random.random() * 3][-random.randint(1, 3) :]:
         world.after(delay_s, _start_driver, nodes, programs)
-    faults.schedule(random.choice((0, 1, 2, 3, 5, 8, 12)), within_s=random.choice((4.0, 8.0)))
+    faults.schedule(random.choice((0, 1, 2, 4, 6, 9, 12, 16)), within_s=random.choice((4.0, 8.0)))
     world.wait(3.0)
     nodes.tick_s = 0.4
     world.until(lambda: world.now > faults.over_at, RECOVERY_S)

@@ -8,6 +8,7 @@ from mesh._wire.peers import Borrow, Ping
 from mesh._wire.tasks import STREAMING
 from mesh._wire.values import FAULT, INLINE, STORED, fault_in
 from tests.simulation.cluster import Cluster, Host
+from tests.simulation.faults import Faults
 from tests.simulation.processes import Driver
 from tests.simulation.scope import Scope
 from tests.simulation.simulation import finish, patched
@@ -142,5 +143,59 @@ def test_an_actor_beyond_the_limit_of_processes_is_reported(nodes, where):
         yield 5.0
         (notice,) = scope.process.notices
         assert "limit" in notice and "ulimit -n" in notice
+
+    play(home, program)
+
+
+@pytest.mark.parametrize("fate", ["dies", "is cut off"])
+def test_an_actor_does_not_wait_for_the_reader_of_a_stream_whose_home(nodes, fate):
+    home, caller = join(nodes, 2)
+
+    def call_and_vanish(scope):
+        (actor,) = scope.run.submit.refs
+        scope.call(actor, behaviour={"takes_s": 1.0})
+        scope.call(actor, behaviour={"items": 5}, returns=STREAMING, backpressure=1)
+        yield 0.3
+        if fate == "dies":
+            caller.end("its host died")
+        else:
+            nodes.oracle.troubled.add(caller.host.name)
+            nodes.world.cut_until[home.host.name, caller.host.name] = nodes.world.now + 5
+
+    def program(scope):
+        actor = yield from scope.actor(demand=on(home))
+        yield from scope.get(scope.call(actor))
+        yield from scope.task((), (actor,), {"body": call_and_vanish}, demand=on(caller))
+        yield 8.0
+        assert (yield from scope.get(scope.call(actor))).kind == INLINE
+
+    play(home, program)
+
+
+def test_a_draining_node_keeps_the_arguments_of_calls_that_wait_there(nodes):
+    home, other = join(nodes, 2)
+
+    def program(scope):
+        actor, argument = (yield from scope.actor(demand=on(other))), (yield from scope.put(100))
+        yield from scope.get(scope.call(actor))
+        scope.call(actor, behaviour={"takes_s": 2.0})
+        answer = scope.call(actor, (argument,))
+        yield 0.5
+        Faults(nodes).drain(other, 1000.0)
+        assert (yield from scope.get(answer)).kind == INLINE
+
+    play(home, program)
+    assert nodes.oracle.seen["drained in time"]
+
+
+def test_an_actor_that_may_restart_waits_for_the_link_to_its_chosen_node(nodes):
+    home, other = join(nodes, 2)
+
+    def program(scope):
+        Faults(nodes).pause_host(other, 4.0)
+        yield from scope.get((yield from scope.task(demand=on(other))))
+        assert other.id in home.parts.cluster.down_since
+        actor = yield from scope.actor(demand=on(other, soft=False), retries=-1)
+        assert (yield from scope.get(scope.call(actor))).kind == INLINE
 
     play(home, program)

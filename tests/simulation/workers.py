@@ -33,7 +33,7 @@ def _read_ticket(pipe, size):
 FAKE_OS = SimpleNamespace(read=_read_ticket)  # For `Inbox`, whose pipe is a deque here.
 
 
-class _Failed(Exception):  # noqa: N818
+class _Failed(Exception):
     def __init__(self, status, value):
         self.status, self.value = status, value
 

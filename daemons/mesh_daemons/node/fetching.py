@@ -29,6 +29,7 @@ class Fetching:
         self._sources: dict[bytes, tuple[Source, ...]] = {}  # As other homes last named them.
         self._pulls: dict[bytes, _Pull] = {}  # By copy.
         self._evacuated: set[bytes] = set()
+        self._spare: dict[bytes, bytes] = {}  # Evacuated copies that work here may yet read.
 
     def here(self, waiter: Waiter) -> Waiter:
         """A waiter for `Objects.wait` that calls this one once the value can be read here."""
@@ -152,7 +153,9 @@ class Fetching:
     def on_freed(self, object_id: bytes) -> None:
         if (record := self._objects.records.get(object_id)) is None:
             self._sources.pop(object_id, None)
-        elif object_id in self._sources:  # Held again since.
+            if copy := self._spare.pop(object_id, None):
+                self._objects.drop_copy(copy, self._post.me)
+        elif object_id in self._sources or object_id in self._spare:  # Held again since.
             record.tracked = True
 
     def on_copy_added(self, node: bytes, added: CopyAdded) -> None:
@@ -163,7 +166,10 @@ class Fetching:
             record.sources.append(node)
 
     def on_drop_copy(self, _: bytes, drop: DropCopy) -> None:
-        self._objects.drop_copy(drop.copy, self._post.me)
+        if drop.copy in self._evacuated and (record := self._current(drop.copy)) is not None:
+            record.tracked, self._spare[ids.object_of(drop.copy)] = True, drop.copy
+        else:
+            self._objects.drop_copy(drop.copy, self._post.me)
 
     def evacuate(self) -> None:
         """Asks other homes to do without the copies here."""

@@ -158,7 +158,9 @@ class Routing:
         if demand.soft:
             self._relax(queue)
             return
-        for attempt in self._queues.take_all(queue):
+        # As calls do, work that may be retried waits for the link to heal.
+        while queue.count and (obstacle or not queue.first().plan.options.retries):
+            attempt = self._queues.take(queue)
             title, fault = attempt.plan.title, cluster.unreachable(node, "The work must run")
             if obstacle:
                 kind = "Actor" if attempt.plan.options.kind == CREATION else "Task"

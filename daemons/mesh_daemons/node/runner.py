@@ -8,7 +8,7 @@ from mesh._wire.directory import Settle
 from mesh._wire.limits import MIB
 from mesh._wire.pool import MemoryShort, WorkerExited
 from mesh._wire.session import Blocked, Leaving
-from mesh._wire.tasks import CALL, CRASHED, CREATION, FAILED, Abort, Consumed, Done, Run
+from mesh._wire.tasks import CALL, CRASHED, CREATION, FAILED, STREAMING, Abort, Consumed, Done, Run
 from mesh._wire.values import Fault
 from mesh_daemons.node.attempts import Attempt, Attempts, Key
 from mesh_daemons.node.hosting import Host, Hosting
@@ -280,14 +280,13 @@ class Runner:
                 self._workers.quit(worker)
 
     def on_node_gone(self, node: bytes) -> None:
-        """Nobody is left to hear of its tasks. Calls that have reached an actor still run."""
+        """Nobody is left to hear of its tasks. Calls still run, unless they need a reader."""
         fault = Fault("OwnerDiedError", f"Its home, node {ids.short(node)}, has died.")
         for attempt in list(self._attempts.table.values()):
             if attempt.home == node and attempt.place is not None:
-                if attempt.plan.options.kind != CALL:
+                options = attempt.plan.options
+                if options.kind != CALL or options.returns == STREAMING:
                     self._stop(attempt, fault, force=True)
-                else:
-                    self.on_consumed(Consumed(attempt.key[0], -1, attempt.key[1]))
 
     @staticmethod
     def _title(worker: Worker) -> str:

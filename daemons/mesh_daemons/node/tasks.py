@@ -382,6 +382,8 @@ class Tasks:
                 continue
             else:
                 status, fault = FAILED, self._calls.unreachable(task, node)
+                if task.plan.options.returns == STREAMING:  # It must not wait for its reader.
+                    self._post.send(node, Abort(*key, False, False, fault))
             self.on_done(node, Done(*key, status, (fault.value(),)))
 
     def explain(self, object_id: bytes) -> Reason | None:
