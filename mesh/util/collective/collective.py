@@ -1,4 +1,4 @@
-"""The functions of `mesh.util.collective`. Results are written into the tensors that are passed."""
+"""The functions that the package exports. Results are written into the tensors that are passed."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,30 +6,6 @@ from typing import Any
 from mesh.util.collective import _arrays, _membership
 from mesh.util.collective._membership import check_rank
 from mesh.util.collective.types import Backend, ReduceOp, Work
-
-__all__ = [
-    "allgather",
-    "allreduce",
-    "barrier",
-    "broadcast",
-    "create_collective_group",
-    "destroy_collective_group",
-    "gather",
-    "get_collective_group_size",
-    "get_rank",
-    "gloo_available",
-    "init_collective_group",
-    "irecv",
-    "is_backend_available",
-    "is_group_initialized",
-    "isend",
-    "nccl_available",
-    "recv",
-    "reduce",
-    "reducescatter",
-    "scatter",
-    "send",
-]
 
 
 def init_collective_group(
