@@ -34,10 +34,18 @@ AppDir = Annotated[str, typer.Option("--app-dir", "-d", help="Where to import mo
 WorkingDir = Annotated[str | None, typer.Option(help="A folder or archive to send to every node.")]
 EnvFile = Annotated[Path | None, typer.Option("--runtime-env", help="A runtime_env, as YAML.")]
 EnvJson = Annotated[str | None, typer.Option("--runtime-env-json", help="A runtime_env, as JSON.")]
+Blocking = Annotated[
+    bool | None,
+    typer.Option(
+        "--blocking/--non-blocking", help="Stay until Ctrl-C, then delete it, as run does."
+    ),
+]
 
 
-@app.command()
-def run(
+@app.command("deploy", help="Deploy to a running cluster. What has not changed is not touched.")
+@app.command("run", help="Serve until Ctrl-C: on the running cluster, or on a runtime of its own.")
+def run_or_deploy(
+    context: typer.Context,
     target: Target,
     arguments: Arguments = None,
     name: Name = None,
@@ -49,45 +57,27 @@ def run(
     runtime_env: EnvFile = None,
     runtime_env_json: EnvJson = None,
     address: Address = "",
-    blocking: Annotated[bool, typer.Option("--blocking/--non-blocking")] = True,
+    blocking: Blocking = None,
 ) -> None:
-    """Serve until Ctrl-C, on the cluster if one runs, or else on a runtime of its own."""
     environment = _environment(runtime_env, runtime_env_json, working_dir)
     config = _config(target, arguments, name, route_prefix, environment, host, port)
+    is_run = context.info_name == "run"
+    blocking = is_run if blocking is None else blocking
+    # `run` is for code that is being edited, so it always replaces the replicas.
+    version, exclusive = uuid.uuid4().hex if is_run else "", _is_file(target)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with _connected(address, may_start=blocking):
+    with _connected(address, may_start=is_run and blocking):
+        if not blocking:
+            _deploy(config, app_dir, version, exclusive)
+            return
         was_running = _home.find_controller() is not None
         with suppress(KeyboardInterrupt):
-            # The code on disk may have changed, so replicas are always replaced.
-            _deploy(config, app_dir, uuid.uuid4().hex, exclusive=_is_file(target))
-            if not blocking:
-                return
+            _deploy(config, app_dir, version, exclusive)
             threading.Event().wait()
         if not was_running:
             mesh.serve.shutdown()
         for each in config.applications if was_running else ():
             mesh.serve.delete(each.name)
-
-
-@app.command()
-def deploy(
-    target: Target,
-    arguments: Arguments = None,
-    name: Name = None,
-    route_prefix: Prefix = None,
-    host: Host = None,
-    port: Port = None,
-    app_dir: AppDir = ".",
-    working_dir: WorkingDir = None,
-    runtime_env: EnvFile = None,
-    runtime_env_json: EnvJson = None,
-    address: Address = "",
-) -> None:
-    """Deploy to a running cluster, and wait until it runs. What has not changed is not touched."""
-    environment = _environment(runtime_env, runtime_env_json, working_dir)
-    config = _config(target, arguments, name, route_prefix, environment, host, port)
-    with _connected(address):
-        _deploy(config, app_dir, "", exclusive=_is_file(target))
 
 
 @app.command()

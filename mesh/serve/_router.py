@@ -279,7 +279,7 @@ class Router:
         ):
             dead = isinstance(error, ActorDiedError)
             target.shut_until = math.inf if dead else monotonic() + UNREACHABLE_FOR_S
-            if not error.call_started:
+            if not getattr(error, "call_started", True):
                 self._try_again(call)
                 return
             if dead:
