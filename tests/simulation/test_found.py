@@ -199,3 +199,20 @@ def test_an_actor_that_may_restart_waits_for_the_link_to_its_chosen_node(nodes):
         assert (yield from scope.get(scope.call(actor))).kind == INLINE
 
     play(home, program)
+
+
+def test_a_node_is_sent_no_more_actors_than_it_has_room_for(nodes):
+    (home,), other = join(nodes, 1, cpus=0), join(nodes, 1)[0]
+
+    def program(scope):
+        yield from scope.get(scope.call((yield from scope.actor())))  # Constructors are short.
+        yield from scope.get(scope.call((yield from scope.actor(demand=ONE_CPU))))
+        yield 1.0
+        before = home.parts.post.next_attempt()
+        for _ in range(20):
+            yield from scope.actor(demand=ONE_CPU)
+        yield 1.0
+        assert len(other.parts.hosting.hosts) == 2
+        assert home.parts.post.next_attempt() - before < 25  # One each, and few sent back.
+
+    play(home, program)

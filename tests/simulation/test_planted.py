@@ -36,7 +36,11 @@ def link_skips_a_gap(self, peer, state, kind, number, frame):
     return take(self, peer, state, kind, number, frame)
 
 
-def a_lost_node_goes_unnoticed(self, node, *cause):
+def a_lost_node_goes_unnoticed(self, node, cause):
+    pass
+
+
+def a_dead_nodes_holds_are_kept(self, node):
     pass
 
 
@@ -49,9 +53,8 @@ def a_lost_node_goes_unnoticed(self, node, *cause):
         (CallerOrder, "unblock", held_up_calls_go_on_backwards, "out of order"),
         (link.Links, "_take", link_skips_a_gap, "a link lost"),
         (Tasks, "on_node_lost", a_lost_node_goes_unnoticed, "a hang|not freed"),
-        (Lending, "on_node_gone", a_lost_node_goes_unnoticed, "not freed|a leak"),
+        (Lending, "on_node_gone", a_dead_nodes_holds_are_kept, "not freed|a leak"),
     ],
-    ids=lambda each: each.__name__ if callable(each) and not isinstance(each, type) else "",
 )
 def test_a_planted_bug_is_caught_and_its_seed_replays_it(monkeypatch, cls, method, bug, caught_as):
     monkeypatch.setattr(cls, method, bug)
@@ -61,4 +64,3 @@ def test_a_planted_bug_is_caught_and_its_seed_replays_it(monkeypatch, cls, metho
     with pytest.raises(Violation, match=f"--replay {seed}$") as again:
         simulate(seed)
     assert str(again.value) == str(caught.value)
-    print(str(caught.value).splitlines()[0])

@@ -45,6 +45,11 @@ def relaxed(demand: Demand) -> Demand:
     return Demand(demand.shape, demand.selector, group=demand.group)
 
 
+def _ahead(queue: Queue) -> int:
+    """Attempts to send for each slot. However short its constructor, an actor keeps its slot."""
+    return 1 if queue.creates else queue.first().plan.profile.ahead
+
+
 class Routing:
     def __init__(
         self,
@@ -111,7 +116,7 @@ class Routing:
     def _fill(self, lane: Lane, keep: int) -> None:
         queue = lane.queue
         while queue.count > keep and lane.count < WINDOW:
-            if lane.count >= lane.slots * queue.first().plan.profile.ahead:
+            if lane.count >= lane.slots * _ahead(queue):
                 return
             self._send(lane, PATIENCE_S)
 
@@ -149,7 +154,7 @@ class Routing:
             lane, room = self._lane(queue, node), WINDOW
             if demand.spill:
                 room = min(slots(demand.shape, info.resources), MOST_SLOTS)
-                room = min(room * queue.first().plan.profile.ahead, WINDOW)
+                room = min(room * _ahead(queue), WINDOW)
             if demand.spill or self._post.now >= queue.declined_at + PROBE_AFTER_S:
                 while queue.count and lane.count < room:
                     self._send(lane, PATIENCE_S if demand.spill else math.inf)
