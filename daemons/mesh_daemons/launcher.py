@@ -98,6 +98,7 @@ class Daemon:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(output, 1)
         os.dup2(output, 2)
+        os.setsid()  # Linux may share the CPU by session, and a busy node must not starve another.
         os.closerange(3, _MOST_DESCRIPTORS)
         os.environ.update(self.environment)
         gc.enable()

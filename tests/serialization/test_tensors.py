@@ -1,10 +1,10 @@
 import importlib.util
 
 import pytest
-from tests.support import require
 
 from mesh._serialization import dumps, loads
 from tests.serialization.trips import ROUTES, Stored, flat, inline, lies_in
+from tests.support import require
 
 
 @pytest.fixture(scope="module")
