@@ -9,6 +9,8 @@ from mesh._serialization import loads
 from mesh._wire.values import INLINE, STORED
 from mesh.exceptions import ObjectLostError
 
+AWAITED_AT_ONCE = 1 << 16  # Of a longer list, since each wait costs memory here and at the node.
+
 
 class NotInTimeError(Exception):
     def __init__(self, object_id: bytes) -> None:
@@ -34,8 +36,12 @@ class Getter:
         results = self._results
         values = results.take(ids)
         while None in values:
-            if not results.wait(ids, None, deadline):
-                raise NotInTimeError(next((i for i in ids if i not in results.values), ids[0]))
+            for at in range(0, len(ids), AWAITED_AT_ONCE):
+                some = ids[at : at + AWAITED_AT_ONCE]
+                if not results.wait(some, None, deadline):
+                    raise NotInTimeError(next((i for i in some if i not in results.values), ids[0]))
+                if not all(map(results.values.__contains__, some)):
+                    break  # One has failed.
             values = results.take(ids)
         try:
             return self._packing.unpack(values)

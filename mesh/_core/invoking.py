@@ -29,7 +29,7 @@ from mesh._wire.tasks import (
     Yielded,
 )
 from mesh._wire.values import INLINE, RAISED, Fault, Value
-from mesh.exceptions import MeshError
+from mesh.exceptions import MeshError, ObjectLostError
 
 _new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 CACHED = 4096  # Routines, and functions. Then each cache starts afresh.
@@ -123,7 +123,12 @@ class Invoking:
             pairs = zip(submit.dependencies, run.values, strict=True)
             absent: list[ObjectRef[Any]] = [ObjectRef(each) for each, got in pairs if got is None]
             late = iter(self._await_values(absent) if absent else ())
-            loaded = self._unpack([value or next(late) for value in run.values])
+            try:
+                loaded = self._unpack([value or next(late) for value in run.values])
+            except ObjectLostError:  # A copy here was dropped meanwhile. The node knows of a newer.
+                self._results.forget(submit.dependencies)
+                absent = [ObjectRef(each) for each in submit.dependencies]
+                loaded = self._unpack(self._await_values(absent))
             positional, kwargs = loads(submit.args) if submit.args else loaded.pop()
         except (FailedArgumentError, MeshError):
             raise
