@@ -149,7 +149,7 @@ def cancel(round):
     round.checked += 1
 
 
-def _check_order(round, answers, seal):
+def check_order(round, answers, seal):
     """Each life of the actor hears an unbroken run of the caller's numbers."""
     for at, (number, previous, sealed) in enumerate(answers):
         round.check((number, sealed) == (at, value(0, INLINE, seal)), f"call {at} got another's")
@@ -161,10 +161,10 @@ def restartable_actor(round):
     seal = value(round.seed, STORED)
     clerk = work.Clerk.remote(mesh.put(seal))
     others = [work.call_from_afar.remote(clerk, 15) for _ in range(2)]
-    _check_order(round, [round.get(ref) for ref in work.call_in_order(clerk, 30)], seal)
+    check_order(round, [round.get(ref) for ref in work.call_in_order(clerk, 30)], seal)
     del clerk
     for ref in others:
-        _check_order(round, round.get(ref), seal)
+        check_order(round, round.get(ref), seal)
 
 
 @story()
@@ -173,7 +173,7 @@ def detached_actor(round):
     work.Clerk.options(name=name, lifetime="detached").remote(seal)
     try:
         for _ in range(2):
-            _check_order(round, round.get(work.call_from_afar.remote(name, 15)), seal)
+            check_order(round, round.get(work.call_from_afar.remote(name, 15)), seal)
     finally:
         mesh.kill(mesh.get_actor(name))
 

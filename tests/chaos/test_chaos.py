@@ -1,11 +1,14 @@
 """Chaos runs, and proof that their verdict can be a bad one."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pytest
 
 from tests.chaos.faults import AFTERMATH_S, Fault
 from tests.chaos.run import Report, run
+from tests.chaos.scenarios import Round, WrongAnswerError, check_order
+from tests.chaos.work import INLINE, value
 
 
 def check(report, least_faults):
@@ -44,3 +47,18 @@ def test_an_error_needs_a_fault_of_its_kind_and_time(story, error, victim, ended
     told = {"story": story, "seed": "", "began": 100, "ended": 101, "wrong": ""}
     told["errors"] = {error: ""}
     assert bool(Report(0, [fault], [told]).problems()["unjustified errors"]) != justified
+
+
+@pytest.mark.parametrize(
+    ("heard_before", "in_order"),
+    [
+        ([None, 0, 1, 2], True),
+        ([None, 0, None, 2], True),  # A restart.
+        ([None, 2, 0, 1], False),  # One call overtook another.
+        ([None, 0, 2, 2], False),  # One ran twice in one life.
+    ],
+)
+def test_calls_out_of_order_are_a_wrong_answer(heard_before, in_order):
+    answers = [(at, before, value(0, INLINE, b"")) for at, before in enumerate(heard_before)]
+    with contextlib.nullcontext() if in_order else pytest.raises(WrongAnswerError):
+        check_order(Round("", ""), answers, b"")
