@@ -15,6 +15,7 @@ from mesh._wire.tasks import Submit
 from mesh._wire.values import Fault
 
 PENDING, ALIVE, RESTARTING, DEAD = "PENDING_CREATION", "ALIVE", "RESTARTING", "DEAD"
+DECLARED_DEAD = "it was declared dead"  # Begins the reason for refusing such a node.
 
 
 class NodeInfo(NamedTuple):

@@ -3,8 +3,10 @@
 import pytest
 
 from mesh._wire.demand import Demand, to_shape
+from mesh._wire.events import Stop
 from mesh._wire.link import Links
 from mesh._wire.peers import Borrow, Ping
+from mesh._wire.session import Request
 from mesh._wire.tasks import STREAMING
 from mesh._wire.values import FAULT, INLINE, STORED, fault_in
 from tests.simulation.cluster import Cluster, Host
@@ -216,3 +218,15 @@ def test_a_node_is_sent_no_more_actors_than_it_has_room_for(nodes):
         assert home.parts.post.next_attempt() - before < 25  # One each, and few sent back.
 
     play(home, program)
+
+
+def test_a_node_declared_dead_before_its_first_view_joins_again(nodes):
+    join(nodes, 1)
+    node, orders = Host(nodes).node, []
+    obey, node.manager.obey = node.manager.obey, lambda order: (orders.append(order), obey(order))
+    nodes.world.cut_until["gcs", node.host.name] = nodes.world.now + 1.0
+    nodes.world.wait(0.5)
+    nodes.oracle.troubled.add(node.host.name)
+    nodes.gcs.on_command(Request(0, b"", "remove_node", {"node": node.id.hex()}))
+    nodes.world.wait(2.0)
+    assert [order.again for order in orders if type(order) is Stop] == [True]

@@ -5,7 +5,16 @@ from collections import deque
 from typing import Any
 
 from mesh._wire.demand import Demand, selects, slots, to_amounts
-from mesh._wire.directory import Evicted, Heartbeat, Join, Load, NodeInfo, Offer, View
+from mesh._wire.directory import (
+    DECLARED_DEAD,
+    Evicted,
+    Heartbeat,
+    Join,
+    Load,
+    NodeInfo,
+    Offer,
+    View,
+)
 from mesh._wire.events import SHELL, Forget
 from mesh._wire.limits import UNITS
 from mesh_daemons import shortage
@@ -94,7 +103,7 @@ class Nodes:
 
     def turn_away(self, name: bytes) -> None:
         cause = self.table[name].cause if name in self.table else "the GCS has no record of it"
-        self._desk.send(name, Evicted(f"it was declared dead: {cause}", final=False))
+        self._desk.send(name, Evicted(f"{DECLARED_DEAD}: {cause}", final=False))
 
     def on_heartbeat(self, name: bytes, heartbeat: Heartbeat) -> None:
         node = self.alive[name]
@@ -127,7 +136,7 @@ class Nodes:
         self._save(node)
         self._history.add(name)
         self._desk.forget_subscriber(name)
-        self._desk.send(SHELL, Forget(name, f"it was declared dead: {cause}"))
+        self._desk.send(SHELL, Forget(name, f"{DECLARED_DEAD}: {cause}"))
 
     def step(self) -> None:
         """A node has one view on its way at most. Its next heartbeat earns it the newest."""

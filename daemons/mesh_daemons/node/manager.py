@@ -301,8 +301,8 @@ class Manager(Machine):
 
     def _on_lost(self, peer: bytes, lost: events.Lost) -> None:
         if peer == ids.GCS:
-            never_joined = self.parts.cluster.view < 0
-            self.membership.on_evicted(peer, directory.Evicted(lost.reason, final=never_joined))
+            joined = self.parts.cluster.view >= 0 or lost.reason.startswith(directory.DECLARED_DEAD)
+            self.membership.on_evicted(peer, directory.Evicted(lost.reason, final=not joined))
         elif peer in (self._post.store, self._post.pool):
             self.membership.leave(f"the link to its store or pool broke: {lost.reason}", again=True)
         elif len(peer) == ids.NODE_BYTES:
