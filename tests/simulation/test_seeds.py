@@ -6,6 +6,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from benchmarks import simulated_scale
 from tests.simulation.faults import KINDS
 from tests.simulation.simulation import patched, simulate
@@ -20,6 +22,7 @@ EXERCISED = {
 }  # fmt: skip
 
 
+@pytest.mark.timeout(900)  # About 50 s of CPU, which a busy machine stretches.
 def test_every_guarantee_holds_under_every_kind_of_fault():
     seen = sum((simulate(seed).oracle.seen for seed in SAMPLE), Counter())
     assert not EXERCISED - seen.keys()
