@@ -9,6 +9,7 @@ links to other nodes, in a larger cluster than in the first.
 """
 
 import argparse
+import contextlib
 import fcntl
 import os
 import resource
@@ -38,8 +39,9 @@ def processes(cluster):
     kinds = defaultdict(list, driver=[psutil.Process()])
     head = cluster._pid("node", cluster.head_node)
     for process in psutil.Process().children(recursive=True):
-        kind = "head's node" if process.pid == head else process.name().removeprefix("mesh-")
-        kinds[kind].append(process)
+        with contextlib.suppress(psutil.NoSuchProcess):  # A worker that was not needed.
+            kind = "head's node" if process.pid == head else process.name().removeprefix("mesh-")
+            kinds[kind].append(process)
     return kinds
 
 
@@ -90,7 +92,7 @@ def measure(nodes, folder):
         refs = [attend.remote(number, ref, present) for number in range(workers)]
         while (running := len(os.listdir(present))) < workers:
             assert time.monotonic() < began + PATIENCE_S, f"only {running} workers have started"
-            time.sleep(0.2)
+            mesh.get(mesh.wait(refs, timeout=0.5)[0])  # Only a failure ends a task this early.
         print(f"{workers:,} workers ran at once after {time.monotonic() - began:.1f} s", flush=True)
         most = most_of_each_kind(cluster)
         fcntl.flock(gate, fcntl.LOCK_UN)
