@@ -198,6 +198,7 @@ class ActorError(MeshError):
     """
 
     BASE_ERROR_MSG = "The actor failed before it finished this call."
+    call_started = True  # False if the call is known never to have reached the actor's code.
 
     def __init__(
         self,

@@ -111,7 +111,7 @@ def _enter(plan: Plan) -> None:
         path for path in plan.import_paths if path not in sys.path and os.path.exists(path)
     ]
     for finder in sys.path_importer_cache.values():  # Packages may have come since they looked.
-        if hasattr(finder, "invalidate_caches"):
+        if finder is not None and hasattr(finder, "invalidate_caches"):
             finder.invalidate_caches()
 
 

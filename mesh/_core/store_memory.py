@@ -184,7 +184,7 @@ def _address_of(data: memoryview) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(data))
     record = _BufferRecord()
     _get_buffer(data, record, 0)
-    address: int = record[0]
+    address: int = record[0] or 0
     _release_buffer(record)
     return address
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mesh
-from mesh import exceptions
+from mesh import _lowlevel, exceptions
 from tests.core.helpers import count, echo, failure, gate, get, is_gone
 from tests.support import until
 
@@ -264,3 +264,19 @@ def test_runtime_context_and_thread_counts():
 
     ref, job = look.remote(), mesh.get_runtime_context().get_job_id()
     assert get(ref) == (job, ref.task_id().hex(), "looker", {"CPU": 2}, "red")
+
+
+def test_a_recursive_cancel_reaches_a_child_that_is_made_after_it(tmp_path):
+    @mesh.remote
+    def parent():
+        try:
+            count(tmp_path)
+            time.sleep(600)
+        finally:
+            gate.remote(tmp_path)
+
+    ref = parent.remote()
+    until((tmp_path / "ran").exists)
+    mesh.cancel(ref)
+    failure(exceptions.TaskCancelledError, ref)
+    until(lambda: _lowlevel.ask("census")["tasks"] == 0)

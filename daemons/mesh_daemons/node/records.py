@@ -1,7 +1,7 @@
 """A home's record of a task that has not finished."""
 
 from mesh._wire.demand import Demand
-from mesh._wire.tasks import Run, Submit
+from mesh._wire.tasks import Abort, Run, Submit
 from mesh._wire.values import Fault, Value
 from mesh_daemons.node.plans import Plan
 
@@ -13,7 +13,7 @@ _new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 class Task:
     __slots__ = (
         "attempt", "cancelled", "demand", "failures", "missing", "number", "plan", "restart",
-        "submit", "values",
+        "ran_on", "submit", "sweep", "values",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, plan: Plan, number: int) -> None:
@@ -26,6 +26,8 @@ class Task:
         self.restart = 0  # The life of its actor that the attempt is for.
         self.failures = 0
         self.cancelled: Fault | None = None
+        self.ran_on: tuple[bytes, ...] = ()  # Where failed attempts may have left children.
+        self.sweep: Abort | None = None  # After a recursive cancel: what cancels such children.
 
     def may_retry(self) -> bool:
         return self.cancelled is None and not 0 <= self.plan.options.retries <= self.failures

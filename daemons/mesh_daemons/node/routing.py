@@ -29,6 +29,8 @@ PATIENCE_S = 0.1  # For a node that is believed to be free.
 MOST_PATIENCE_S = 10.0
 PROBE_AFTER_S = 0.25
 OFFER_LAG_S = 0.3  # An offer may not show what was sent this recently.
+# A larger argument is fetched by the other node, once for all its attempts that share it.
+RIDING_BYTES = 8 << 10
 MOST_SLOTS = 64  # Of work that needs no resources, and so would fit without end.
 
 
@@ -200,7 +202,9 @@ class Routing:
     def _send(self, lane: Lane, patience_s: float) -> None:
         attempt: Attempt = self._queues.take(lane.queue)
         run = attempt.first_run
-        self._lending.send(lane.node, run._replace(patience_s=patience_s), carried(run))
+        values = tuple(v if v and len(v.data) <= RIDING_BYTES else None for v in run.values)
+        run = run._replace(values=values, patience_s=patience_s)
+        self._lending.send(lane.node, run, carried(run))
         self._attempts.remove(attempt)
         self.away[attempt.key] = lane
         lane.count += 1

@@ -173,7 +173,11 @@ class Tasks:
                 plan.profile.observe(done.elapsed_s)
             elif queue is not None:
                 task.demand = relaxed(queue.demand) if queue.demand.spill else queue.demand
+        if task.sweep is not None:  # The attempt may have made a child after the cancel came.
+            self._post.send(node, task.sweep)
         if done.status != RETURNED:
+            if done.status != DECLINED and node not in task.ran_on:
+                task.ran_on += (node,)
             self._on_setback(task, done)
         elif plan.options.kind == CREATION:
             self._post.send(self._post.me, Constructed(done.task, task.restart, node, None, False))
@@ -339,6 +343,10 @@ class Tasks:
 
     def cancel(self, task: Task, fault: Fault, force: bool, recursive: bool = False) -> None:
         task.cancelled = task.cancelled or fault
+        if recursive:
+            task.sweep = Abort(task.submit.task, 0, force, True, fault)
+            for node in task.ran_on:
+                self._post.send(node, task.sweep)
         if task.attempt:
             abort = Abort(task.submit.task, task.attempt, force, recursive, fault)
             self._post.send(self._node_of(task), abort)
