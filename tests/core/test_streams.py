@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 
 import numpy as np
@@ -81,6 +82,7 @@ def test_dropping_a_stream_ends_its_producer_and_frees_its_items(tmp_path):
         finally:
             count(tmp_path, "closed")
 
+    gc.collect()  # An error that an earlier test caught holds that test's refs.
     stream = endless.remote()
     next(stream)
     del stream
