@@ -12,8 +12,8 @@ _new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 
 class Task:
     __slots__ = (
-        "attempt", "cancelled", "demand", "failures", "missing", "number", "plan", "restart",
-        "ran_on", "submit", "sweep", "values",
+        "attempt", "cancelled", "demand", "failures", "missing", "number", "plan", "ran_on",
+        "restart", "submit", "sweep", "values",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, plan: Plan, number: int) -> None:
