@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
+from time import time
 from types import GeneratorType
 from typing import Any
 
@@ -65,7 +66,7 @@ class Invoking:
         self._packing, self._submitter, self._context = packing, submitter, context
         self._routines: dict[bytes, Routine] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
-        self._code_bytes = 0
+        self._code_bytes, self._pid = 0, os.getpid()
 
     def routine(self, packed: bytes) -> Routine:
         routine = self._routines.get(packed)
@@ -178,7 +179,7 @@ class Invoking:
         return RETRIABLE if again else FAILED, (self._error_value(execution, error, keep),)
 
     def _error_value(self, execution: Execution, error: BaseException, keep: list[Any]) -> Value:
-        context, pid = self._context, os.getpid()
+        context, pid = self._context, self._pid
         data, holders = dumps_exception(
             error,
             function_name=execution.routine.options.name,
@@ -204,8 +205,8 @@ class Invoking:
         return Fault("ActorDiedError", text, execution.run.submit.task, in_constructor=True)
 
     def finish(self, execution: Execution, outcome: Outcome, elapsed_s: float) -> None:
-        run = execution.run
-        self._connection.send(_new(Done, (run.submit.task, run.attempt, *outcome, elapsed_s)))
+        run, when = execution.run, (elapsed_s, time() - elapsed_s, self._pid)
+        self._connection.send(_new(Done, (run.submit.task, run.attempt, *outcome, *when)))
 
     def emit(self, execution: Execution, position: int, item: Any) -> None:
         run, keep = execution.run, list[Any]()

@@ -71,6 +71,13 @@ class Done(NamedTuple):
     status: int
     values: tuple[Value, ...] = ()
     elapsed_s: float = 0.0
+    started_at: float = 0.0  # By the worker's wall clock; 0 if no worker reported it.
+    pid: int = 0
+
+
+# A task's last attempt, for the history: task, packed options, parent, pid, started_at, elapsed_s.
+# It is a plain tuple, which the garbage collector soon ceases to visit.
+Trace = tuple[bytes, bytes, bytes, int, float, float]
 
 
 @message(4)

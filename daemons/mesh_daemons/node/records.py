@@ -1,7 +1,7 @@
 """A home's record of a task that has not finished."""
 
 from mesh._wire.demand import Demand
-from mesh._wire.tasks import Abort, Run, Submit
+from mesh._wire.tasks import Abort, Done, Run, Submit, Trace
 from mesh._wire.values import Fault, Value
 from mesh_daemons.node.plans import Plan
 
@@ -13,7 +13,7 @@ _new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 class Task:
     __slots__ = (
         "attempt", "cancelled", "demand", "failures", "missing", "number", "plan", "ran_on",
-        "restart", "submit", "sweep", "values",
+        "restart", "setback", "submit", "sweep", "values",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, plan: Plan, number: int) -> None:
@@ -27,6 +27,7 @@ class Task:
         self.failures = 0
         self.cancelled: Fault | None = None
         self.ran_on: tuple[bytes, ...] = ()  # Where failed attempts may have left children.
+        self.setback: tuple[bytes, Done] | None = None  # Its last failed attempt, and where.
         self.sweep: Abort | None = None  # After a recursive cancel: what cancels such children.
 
     def may_retry(self) -> bool:
@@ -35,6 +36,10 @@ class Task:
     def run(self, attempt: int) -> Run:
         self.attempt = attempt
         return _new(Run, (self.submit, attempt, self.values, 0.0, self.restart))
+
+    def trace(self, done: Done) -> Trace:
+        submit = self.submit
+        return submit.task, submit.options, submit.parent, done.pid, done.started_at, done.elapsed_s
 
     def holds(self) -> tuple[bytes, ...]:
         return self.plan.held + self.submit.dependencies + self.submit.refs

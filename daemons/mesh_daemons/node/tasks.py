@@ -36,6 +36,7 @@ from mesh_daemons.node.attempts import EMBEDDED_BYTES
 from mesh_daemons.node.calls import CallFailed, Calls
 from mesh_daemons.node.cluster import Cluster
 from mesh_daemons.node.fetching import Fetching
+from mesh_daemons.node.history import History
 from mesh_daemons.node.lineage import Lineage
 from mesh_daemons.node.objects import Objects, lost
 from mesh_daemons.node.plans import Plan
@@ -73,6 +74,7 @@ class Tasks:
         self._post, self._cluster, self._objects, self._fetching = post, cluster, objects, fetching
         self._runner, self._routing, self._calls = runner, routing, calls
         self._streams, self._lineage = Streams(objects), Lineage(objects)
+        self.history = History()
         self.table: dict[bytes, Task] = {}
         self.backlog_bytes = 0
         self.woken: deque[tuple[Task, Value]] = deque()  # By their last argument, or a failed one.
@@ -178,8 +180,12 @@ class Tasks:
         if done.status != RETURNED:
             if done.status != DECLINED and node not in task.ran_on:
                 task.ran_on += (node,)
+            if done.status != DECLINED:
+                task.setback = (node, done)
             self._on_setback(task, done)
-        elif plan.options.kind == CREATION:
+            return
+        self.history.on_finished(task.trace(done), node, task.failures)
+        if plan.options.kind == CREATION:
             self._post.send(self._post.me, Constructed(done.task, task.restart, node, None, False))
             self._finish(task)
         else:
@@ -251,6 +257,8 @@ class Tasks:
     def _fail(self, task: Task, error: Value, final: bool = True) -> None:
         task_id, options = task.submit.task, task.plan.options
         fault = fault_in(error) if error.kind == FAULT else None
+        node, done = task.setback or (b"", Done(task_id, 0, FAILED))
+        self.history.on_failed(task.trace(done), node, task.failures, error)
         if options.kind == CREATION:
             self._post.send(self._post.me, Constructed(task_id, task.restart, b"", fault, final))
         else:
