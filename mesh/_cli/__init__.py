@@ -5,6 +5,8 @@ import sys
 
 # Sub-commands that live elsewhere, as a typer `app`: its module, the extra it needs, and its help.
 MOUNTED = {
+    "job": ("mesh._cli.job", "", "Submit, follow and stop jobs."),
+    "slurm": ("mesh._cli.slurm", "", "Run a command on a cluster made of a Slurm allocation."),
     "serve": ("mesh.serve._cli", "serve", "Run, inspect and stop Serve applications."),
 }
 
