@@ -78,6 +78,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         if isinstance(object_refs, list) and _REF_TYPE.issuperset(map(type, object_refs)):
             return session.getter.many(list(map(id_of, object_refs)), deadline)
     except NotInTimeError as late:
+        session.shortcuts.publish(late.object_id)
         reason = explain(session.connection, late.object_id, _REASON_S if timeout else 0.05)
         raise GetTimeoutError(f"Get timed out after {timeout:g} s. {reason}") from None
     return _get_other(object_refs, timeout)
@@ -198,7 +199,7 @@ def cancel(
     connection = state.require().connection
     if force and connection.ask(b"", "is_call", task=ref.task_id().binary()):
         raise ValueError("force=True is not supported for an actor's call. Use kill on the actor.")
-    connection.send(Cancel(ref._id, bool(force), bool(recursive)))
+    connection.send(Cancel(ref._publish(), bool(force), bool(recursive)))
 
 
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
@@ -224,7 +225,7 @@ def why(thing: Any) -> str:
     connection = state.require().connection
     if isinstance(thing, ObjectRef | ObjectRefGenerator):
         ref = thing if isinstance(thing, ObjectRef) else thing.completed()
-        return explain(connection, ref._id)
+        return explain(connection, ref._publish())
     if isinstance(thing, ActorHandle):
         return explain(connection, thing._mesh_ref._id, from_gcs=True)
     if hasattr(thing, "bundle_specs"):

@@ -1,20 +1,26 @@
 """The session's one standing thread: it reads the side channel, and sends idle releases."""
 
 import contextlib
+import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
-from mesh._core.connection import Connection, poller
+from mesh._core.connection import Connection
 from mesh._core.holds import Holds
 from mesh._core.packing import Packing
+from mesh._core.polling import Fixed
 from mesh._wire.channel import READ_BYTES, Reassembler
 from mesh._wire.session import Output
+from mesh.exceptions import MeshError
 
 # After a ref is dropped, the thread lets this long pass: most releases ride with the next message.
 LINGER_S = 0.01
+CHORES_S = 0.1
+_MOST_DESCRIPTORS = 3
 
 
 class Background:
@@ -26,6 +32,9 @@ class Background:
         self.shows_output = True
         self.on_end: Callable[[], None] = lambda: None
         self.retry: Callable[[], bool] | None = None  # Called until it returns False.
+        self._chores: dict[Callable[[], bool], None] = {}
+        self._chores_at = 0.0
+        self._descriptors: list[int] = []
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         self._echoed = threading.Event()
@@ -47,18 +56,22 @@ class Background:
     def _run(self) -> None:
         reassembler, holds = Reassembler(), self._holds
         with contextlib.suppress(OSError, ValueError):  # The session has closed.
-            poll = poller(self._side, self._alarm)
+            ears = Fixed(self._side, self._alarm)
             while True:
                 holds.asleep = True
                 if self._stirred or holds.changes or self.retry:
                     holds.asleep = False
-                ready = dict(poll(None if holds.asleep else LINGER_S * 1000))
+                longest_s = CHORES_S if self._chores else None
+                ready = dict(ears.poll(longest_s if holds.asleep else LINGER_S))
                 if self._side.fileno() in ready:
-                    if not (data := self._side.recv(READ_BYTES)):
+                    if not (data := self._receive()):
                         break
                     for message in reassembler.feed(data):
                         if (handler := self.handlers.get(type(message))) is not None:
-                            handler(message)
+                            with contextlib.suppress(MeshError):  # The session has failed.
+                                handler(message)
+                    while self._descriptors:
+                        os.close(self._descriptors.pop())
                 if self._alarm.fileno() in ready:
                     self._alarm.recv(64)
                 else:
@@ -67,6 +80,34 @@ class Background:
         self._echoed.set()
         self.on_end()
 
+    def _receive(self) -> bytes:
+        if not hasattr(socket, "MSG_CMSG_CLOEXEC"):
+            return self._side.recv(READ_BYTES)
+        room = socket.CMSG_SPACE(_MOST_DESCRIPTORS * 4)
+        data, extras, _, _ = self._side.recvmsg(READ_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+        self._descriptors = [each for *_, raw in extras for each in memoryview(raw).cast("i")]
+        return data
+
+    def on_gift(
+        self,
+        kind: type,
+        count: int,
+        take: Callable[[Any, list[int]], None],
+        chore: Callable[[], bool],
+    ) -> None:
+        """`take` gets such a message with its descriptors, or with none if some were lost.
+
+        Then `chore` is done at intervals, until it returns False.
+        """
+
+        def handle(message: object) -> None:
+            self._chores[chore], given = None, list[int]()
+            if len(self._descriptors) == count:
+                given, self._descriptors = self._descriptors, given
+            take(message, given)
+
+        self.handlers[kind] = handle
+
     def _tidy(self) -> None:
         self._stirred = False
         with contextlib.suppress(Exception):  # Whoever waits next is told that the session failed.
@@ -74,6 +115,9 @@ class Background:
                 self._stirred = True
             if self._holds.changes:
                 self._connection.send()
+            if self._chores and (now := time.monotonic()) >= self._chores_at:
+                self._chores_at = now + CHORES_S
+                self._chores = {chore: None for chore in self._chores if chore()}
         if self._holds.drains != self._drains:  # More are likely: a bell for each would cost more.
             self._drains, self._stirred = self._holds.drains, True
         if self.retry is not None and not self.retry():

@@ -1,6 +1,7 @@
 """Runs an actor's calls side by side: on threads, or on an event loop for each concurrency group.
 
 The node sends no more calls of a group than that group may run at once, so each starts on arrival.
+Only where some come by shortcuts may one have to wait here for another to end.
 """
 
 import asyncio
@@ -29,6 +30,7 @@ def serve_on_threads(executor: Executor, context: Context) -> None:
     """A group has its own threads, started on demand, so thread-local state stays in it."""
     groups: dict[str, tuple[queue.SimpleQueue[Execution], list[int]]] = {}
     finished: deque[str] = deque()
+    dispatching = threading.Lock()
 
     def work(calls: queue.SimpleQueue[Execution]) -> None:
         while True:
@@ -37,19 +39,30 @@ def serve_on_threads(executor: Executor, context: Context) -> None:
             executor.execute(execution, finished.append)
             context.concurrent.set(None)
             del execution
+            if executor.inbox.runs:
+                dispatch()
 
-    while (run := executor.next_run()) is not None:
-        while finished:
-            groups[finished.popleft()][1][0] += 1
-        execution = executor.begin(run)
-        group = execution.routine.options.group
-        calls, idle = groups.setdefault(group, (queue.SimpleQueue(), [0]))
-        calls.put(execution)
-        if idle[0]:
-            idle[0] -= 1
-        else:
-            threading.Thread(target=work, args=(calls,), name="mesh-call", daemon=True).start()
-        del run, execution
+    def dispatch() -> None:
+        """Runs in whichever thread has read the socket, or has made room."""
+        with dispatching:
+            while (execution := executor.begin_next()) is not None:
+                while finished:
+                    groups[finished.popleft()][1][0] += 1
+                group = execution.routine.options.group
+                calls, idle = groups.get(group) or groups.setdefault(
+                    group, (queue.SimpleQueue(), [0])
+                )
+                calls.put(execution)
+                if idle[0]:
+                    idle[0] -= 1
+                else:
+                    threading.Thread(
+                        target=work, args=(calls,), name="mesh-call", daemon=True
+                    ).start()
+
+    executor.inbox.on_arrival = dispatch
+    dispatch()
+    executor.wait_until_closed()
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -93,8 +106,7 @@ class Loops:
         """Runs in whichever thread has read the socket."""
         executor = self._executor
         with self._dispatching:
-            while (run := executor.inbox.take()) is not None:
-                execution = executor.begin(run)
+            while (execution := executor.begin_next()) is not None:
                 group = execution.routine.options.group
                 if not group and threading.get_ident() == self._thread:
                     self._start(self._loop, execution)
@@ -149,6 +161,8 @@ class Loops:
             outcome = executor.outcome_of(execution, error, keep)
         self._tasks.discard(task)
         executor.end(execution, outcome, began_at)
+        if executor.inbox.runs:
+            self._dispatch()
 
     async def _drain(
         self, loop: asyncio.AbstractEventLoop, execution: Execution, source: Any

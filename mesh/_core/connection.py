@@ -13,12 +13,14 @@ import itertools
 import select
 import socket
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any
 
 from mesh._core.holds import Holds
+from mesh._core.polling import listen_to
 from mesh._serialization import make_error
 from mesh._wire.channel import LENGTH, READ_BYTES, framed, split_frames
 from mesh._wire.codec import Encoder
@@ -26,10 +28,9 @@ from mesh._wire.limits import BATCH_BYTES, FRAME_BYTES
 from mesh._wire.session import Refused, Reply, Request
 from mesh._wire.values import Fault
 
-# Given milliseconds or None, it gives the descriptors that can be read, each in a pair.
-Poll = Callable[[float | None], Sequence[tuple[int, int]]]
-
 _ONE_READ = (READ_BYTES,)
+_WITHOUT_WAITING = (getattr(socket, "MSG_DONTWAIT", 0),)
+_MOST_EVENTS = 32
 _LONGEST_WAIT_S = 86400.0
 _GONE = "The connection to this process's node manager was lost"
 
@@ -54,13 +55,14 @@ class Connection:
         self.on_failure: list[Callable[[], None]] = []
         self.diagnose: Callable[[], str] = lambda: ""
         self.unasked = 0  # Results that were requested in advance since the last read.
-        self._encoder, self._sending = Encoder(), threading.RLock()
+        self._encoder, self.sending = Encoder(), threading.RLock()
         self._unsent: bytes | memoryview = b""
         self._counts: list[int] = []
         self._chunks: list[bytes] = []
         self._needed = 0
-        self._poll = poller(stream)
-        self._undelivered: deque[Any] = deque()
+        self._descriptor, self.ears = stream.fileno(), listen_to(stream)
+        self._sources: dict[int, Callable[[], None]] = {}
+        self.undelivered: deque[Any] = deque()  # Any thread may add to it; the reader takes.
         self._reader: dict[int, int] = {}  # {0: thread} while one reads.
         self._followers: dict[Any, Callable[[], object]] = {}
         self._numbers = itertools.count(1)
@@ -68,7 +70,7 @@ class Connection:
 
     def send(self, *messages: Any) -> None:
         """Returns once the kernel has them, with any holds and releases that were due."""
-        with self._sending:
+        with self.sending:
             if self._unsent:
                 self._write()
             if not self._holds.changes:
@@ -139,10 +141,7 @@ class Connection:
 
     def _wait_within_a_wait(self, done: Callable[[], object], deadline: float | None) -> bool:
         """A signal handler or a finalizer has interrupted this thread's reading, and uses mesh."""
-        outer = self._poll
         try:
-            if self.failure is None:
-                self._poll = poller(self.socket)
             while not done():
                 self.check()
                 timeout_s = None if deadline is None else max(deadline - monotonic(), 0)
@@ -151,12 +150,13 @@ class Connection:
                     break
             return bool(done())
         finally:
-            self._poll = outer
             self.nudge()  # What the outer wait sleeps for may have been read.
 
     def poll(self) -> None:
-        """Delivers what has arrived, unless another thread is doing so."""
+        """Delivers what has arrived, unless that is being done."""
         me, reader = threading.get_ident(), self._reader
+        if reader:
+            return
         try:
             if reader.setdefault(0, me) == me and self.failure is None:
                 self._read(0)
@@ -182,27 +182,48 @@ class Connection:
             with contextlib.suppress(RuntimeError):  # It has been woken already.
                 gate.release()
 
-    def _read(self, timeout_s: float | None) -> None:
-        chunks, undelivered = self._chunks, self._undelivered
-        if not undelivered and (not chunks or sum(map(len, chunks)) < self._needed):
-            try:
-                if not _sleep(self._poll, timeout_s):
-                    return
-                chunks = self._chunks  # A wait within this one may have replaced it.
-                chunks.extend(map(self.socket.recv, _ONE_READ))
-            except BlockingIOError:
-                return
-            except (OSError, ValueError) as error:
-                if isinstance(error, OSError) and error.errno is None:
-                    raise
-                chunks.append(b"")
-            if not chunks[-1]:
-                self.fail("")
-                return
-        if chunks and (not self._needed or sum(map(len, chunks)) >= self._needed):
+    def watch(self, descriptor: int, on_readable: Callable[[], None], edge: bool = False) -> None:
+        """Has the reader call back too. With `edge`, only when more has come. Linux only."""
+        self._sources[descriptor] = on_readable
+        self.ears.register(descriptor, select.EPOLLIN | (select.EPOLLET if edge else 0))
+
+    def unwatch(self, descriptor: int) -> None:
+        del self._sources[descriptor]
+        with contextlib.suppress(ValueError):  # The session has closed.
+            self.ears.unregister(descriptor)
+
+    def _receive(self) -> None:
+        chunks = self._chunks
+        try:
+            chunks.extend(map(self.socket.recv, _ONE_READ, _WITHOUT_WAITING))
+        except BlockingIOError:
+            return
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno is None:
+                raise
+            chunks.append(b"")
+        if chunks[-1]:
+            self._split()
+        else:
+            self.fail("")
+
+    def _split(self) -> None:
+        chunks = self._chunks
+        if not self._needed or sum(map(len, chunks)) >= self._needed:
             messages, rest, needed = split_frames(b"".join(chunks))
             self._chunks, self._needed = [rest] if rest else [], needed
-            undelivered += messages
+            self.undelivered += messages
+
+    def _read(self, timeout_s: float | None) -> None:
+        undelivered = self.undelivered
+        if self._chunks:
+            self._split()
+        if not undelivered:
+            for descriptor, _ in _sleep(self.ears, timeout_s):
+                if descriptor == self._descriptor:
+                    self._receive()
+                elif (on_readable := self._sources.get(descriptor)) is not None:
+                    on_readable()
         self.unasked, handlers = 0, self.handlers
         while undelivered:
             message = undelivered.popleft()
@@ -267,6 +288,13 @@ class Connection:
         self.fail("mesh has been shut down in this process.", "MeshSystemError")
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
+        if self._reader:  # Closing now could take away the event that is to wake it.
+            weakref.finalize(self, self.socket.close)
+        else:
+            self.close_descriptors()
+
+    def close_descriptors(self) -> None:
+        self.ears.close()
         self.socket.close()
 
 
@@ -274,20 +302,13 @@ def block_on(gate: Any, timeout_s: float | None) -> bool:
     return bool(gate.acquire(timeout=-1 if timeout_s is None else timeout_s))
 
 
-def poller(*streams: socket.socket) -> Poll:
+def _sleep(ears: Any, timeout_s: float | None) -> Sequence[tuple[int, int]]:
     """Sleeping in `recv` itself would also be woken each time that the peer reads what we sent."""
-    if not hasattr(select, "poll"):  # Windows, where `select` has no limit on descriptors.
-        return lambda ms: [
-            (s.fileno(), 0) for s in select.select(streams, [], [], ms and ms / 1000)[0]
-        ]
-    poll = select.poll()
-    for stream in streams:
-        poll.register(stream, select.POLLIN)
-    return poll.poll
-
-
-def _sleep(poll: Poll, timeout_s: float | None) -> object:
-    return poll(timeout_s and timeout_s * 1000)
+    try:
+        ready: Sequence[tuple[int, int]] = ears.poll(timeout_s, _MOST_EVENTS)
+    except ValueError:  # It has been closed, so the session has failed.
+        return ()
+    return ready
 
 
 # Where a thread may sleep inside the SDK, and so where a cancel may interrupt it.

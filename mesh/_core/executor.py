@@ -2,21 +2,30 @@
 
 import contextlib
 import inspect
+import math
+import os
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any
 
 from mesh._core.background import Background
+from mesh._core.chained import completed
 from mesh._core.connection import Connection
 from mesh._core.context import Context, Execution
+from mesh._core.descriptions import described
+from mesh._core.entrances import Entrances, Knock
 from mesh._core.inbox import Inbox
 from mesh._core.interrupts import Interrupts
 from mesh._core.invoking import Invoking, Outcome, call
+from mesh._core.pipes import ActorEnd
+from mesh._core.shortcuts import Shortcuts
 from mesh._serialization import loads
 from mesh._wire.session import Leaving, Quit
-from mesh._wire.tasks import CREATION, RETURNED, TASK, Abort, Consumed, Run
+from mesh._wire.shortcuts import DIRECT, ENTER, Expect
+from mesh._wire.tasks import CREATION, DECLINED, RETURNED, TASK, Abort, Consumed, Done, Run
 from mesh._wire.values import Fault
 
+_new = tuple.__new__
 ABORTS_KEPT = 1024  # That came before their attempts had started, or after they had ended.
 
 
@@ -33,14 +42,20 @@ class Executor:
         invoking: Invoking,
         inbox: Inbox,
         interrupts: Interrupts | None,
+        shortcuts: Shortcuts,
     ) -> None:
         self._connection, self._background, self._context = connection, background, context
         self.invoking, self.inbox, self._interrupts = invoking, inbox, interrupts
         self.instance: Any = None
         self.exit: SystemExit | None = None  # From user code, on whichever thread.
+        self._last: Done | None = None
+        self._limit = math.inf  # Of calls at once. The node counts only those that it has sent.
         self._running: dict[tuple[bytes, int], Execution] = {}
         self._aborted: dict[tuple[bytes, int], Fault] = {}
-        connection.handlers[Run] = inbox.add
+        self._shortcuts, self._pid = shortcuts, os.getpid()
+        self.entrances = Entrances(connection, ActorEnd)
+        connection.handlers |= {Run: inbox.add, Knock: inbox.add}
+        background.on_gift(Expect, 2, self.entrances.on_expect, self.entrances.tend)
         background.handlers |= {
             Abort: self._on_abort,
             Consumed: self._on_consumed,
@@ -54,6 +69,15 @@ class Executor:
             self._connection.wait(inbox.needs_attention)
         return run
 
+    def begin_next(self) -> Execution | None:
+        """For calls that run side by side: the next one, if it is here and there is room."""
+        if len(self._running) < self._limit and (run := self.inbox.take()) is not None:
+            return self.begin(run)
+        return None
+
+    def wait_until_closed(self) -> None:
+        self._connection.wait(lambda: self.inbox.closed)
+
     def begin(self, run: Run) -> Execution:
         execution = Execution(run, self.invoking.routine(run.submit.options))
         key = (run.submit.task, run.attempt)
@@ -64,10 +88,18 @@ class Executor:
 
     def end(self, execution: Execution, outcome: Outcome | None, began_at: float) -> None:
         """Without an outcome the process is leaving, and the node says what became of the call."""
-        del self._running[execution.run.submit.task, execution.run.attempt]
+        run = execution.run
+        del self._running[key := (run.submit.task, run.attempt)]
         execution.interrupt = execution.resume = None
         if outcome is not None and self._connection.failure is None:
-            self.invoking.finish(execution, outcome, perf_counter() - began_at)
+            elapsed_s = perf_counter() - began_at
+            self._last = done = _new(
+                Done, (*key, *outcome, elapsed_s, time() - elapsed_s, self._pid)
+            )
+            if run.attempt == DIRECT:
+                self.entrances.finish(run.submit, done)
+            else:
+                self._connection.send(done)
 
     def execute(self, execution: Execution, on_free: Callable[[str], None] | None = None) -> None:
         """`on_free` hears of the group before the node does, which may send its next call."""
@@ -122,6 +154,8 @@ class Executor:
     def _constructor(self, code: tuple[bytes, bytes, list[Any]]) -> Callable[..., Any]:
         """A creation's last argument is its class, its description, and the refs in that class."""
         pickled, self._context.description, _ = code
+        if (actor := described(self._context.description)).concurrency and not actor.groups:
+            self._limit = actor.concurrency
         if self._context.is_driver:
             return lambda: self.instance
         try:
@@ -133,8 +167,9 @@ class Executor:
 
     def _method(self, name: str) -> Callable[..., Any]:
         instance = self.instance
-        if name.startswith("__ray_") and not hasattr(type(instance), name):
+        if name.startswith(("__ray_", ENTER)) and not hasattr(type(instance), name):
             builtins: dict[str, Callable[..., Any]] = {
+                ENTER: self.entrances.enter,
                 "__ray_ready__": lambda: True,
                 "__ray_call__": lambda function, /, *args, **kwargs: function(
                     instance, *args, **kwargs
@@ -146,6 +181,11 @@ class Executor:
         return method
 
     def execute_alone(self, run: Run) -> None:
+        if run.values:
+            if (whole := completed(run, self._last)) is None:
+                self._connection.send(Done(run.submit.task, run.attempt, DECLINED))
+                return
+            run = whole
         context = self._context
         context.sole = execution = self.begin(run)
         if execution.routine.options.kind == CREATION:
@@ -156,12 +196,15 @@ class Executor:
     def _on_abort(self, abort: Abort) -> None:
         key = (abort.task, abort.attempt)
         self._aborted[key] = abort.fault
-        if (execution := self._running.get(key)) is None:
+        if (execution := self._running.get(key)) is not None:
+            execution.fault = abort.fault
+        if abort.recursive:
+            self._shortcuts.cancel_children(abort.task, abort.force)
+        if execution is None:
             if len(self._aborted) > ABORTS_KEPT:
                 del self._aborted[next(iter(self._aborted))]
             return
         self._aborted.pop(key, None)
-        execution.fault = abort.fault
         for stop in (execution.interrupt, execution.resume):
             if stop is not None:
                 stop()

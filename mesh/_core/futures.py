@@ -5,7 +5,6 @@ no thread in between. Concurrent futures share one thread, started on first use.
 """
 
 import contextlib
-import socket
 import threading
 import weakref
 from collections import deque
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from mesh._core.connection import Connection
 from mesh._core.getter import Getter
+from mesh._core.polling import twin_of
 from mesh._core.refs import ObjectRef
 from mesh._core.results import Results
 from mesh._wire.values import STORED
@@ -41,16 +41,16 @@ class Futures:
             return reads
         self._connection.check()
         # A descriptor of its own, since the session may close while the loop is not running.
-        twin = socket.socket(fileno=socket.dup(self._connection.socket.fileno()))
+        twin = twin_of(self._connection.ears)
         weakref.finalize(loop, twin.close)
         try:
             loop.add_reader(twin.fileno(), self._on_readable, weakref.ref(loop), twin)
         except NotImplementedError:  # Windows's default loop.
             self._readers[loop] = False
-        twin.setblocking(True)  # uvloop has undone that, for the session's descriptor too.
+        self._connection.socket.setblocking(True)  # uvloop undoes that for a socket's twin.
         return self._readers.setdefault(loop, True)
 
-    def _on_readable(self, loop: Callable[[], Any], twin: socket.socket) -> None:
+    def _on_readable(self, loop: Callable[[], Any], twin: Any) -> None:
         self._connection.poll()
         if self._connection.failure is not None:
             loop().remove_reader(twin.fileno())

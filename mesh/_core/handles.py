@@ -96,7 +96,9 @@ class ActorMethod(CallsWithOptions):
             private=given.get("retry_exceptions") or b"",
             **planning.running_fields(given, actor.methods[self._name].is_generator, title),
         )
-        return Template(options, self._signature.names)
+        template = Template(options, self._signature.names)
+        template.plain = template.plain and not actor.groups  # Only the node keeps their limits.
+        return template
 
     def _submit_counted(self, session: "Session", args: Any, kwargs: dict[str, Any]) -> Any:
         pending, limit = self._target.pending, self._target.description.max_pending_calls

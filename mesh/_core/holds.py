@@ -15,13 +15,25 @@ IDS_A_MESSAGE = 4096  # So that no one message stalls the node.
 
 
 class Holds:
-    __slots__ = ("asleep", "caches", "changes", "counts", "drains", "lock", "wake")
+    __slots__ = (
+        "asleep",
+        "caches",
+        "changes",
+        "counts",
+        "drains",
+        "lock",
+        "private",
+        "publish",
+        "wake",
+    )
 
     def __init__(self) -> None:
         # A new object's count is set to 1 by whoever makes it: the node holds it from the start.
         self.counts: dict[bytes, int] = {}
         self.changes: deque[bytes | tuple[bytes]] = deque()  # An id is a drop; `(id,)` is a gain.
         self.caches: list[dict[bytes, Any]] = []  # An object's entries go with its last ref.
+        self.private: dict[bytes, Any] = {}  # Objects that the node has not heard of.
+        self.publish: Callable[[bytes], None] = lambda _: None  # Tells it of one.
         self.drains = 0
         self.lock = threading.RLock()
         self.asleep = False  # Whether the thread that drains in quiet times needs `wake`.
@@ -50,6 +62,8 @@ class Holds:
                 if object_id not in counts:  # Else it was gained again, and may be waited for.
                     for cache in self.caches:
                         cache.pop(object_id, None)
+                    if self.private.pop(object_id, None) is not None:
+                        dropped.pop(object_id, None)
         return (
             [Hold(some) for some in in_parts(tuple(gained))] if gained else [],
             [Release(some) for some in in_parts(tuple(dropped))] if dropped else [],

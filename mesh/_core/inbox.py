@@ -8,6 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 
+from mesh._core.entrances import Knock
 from mesh._wire.tasks import Run
 
 _TICKET_BYTES = 8
@@ -27,12 +28,12 @@ class Inbox:
     def __init__(self, pipe: int | None) -> None:
         """Without a pipe, every attempt may start."""
         self._pipe = pipe
-        self.runs: deque[Run] = deque()
+        self.runs: deque[Run | Knock] = deque()
         self._number = self._ticket = 0
         self.on_arrival: Callable[[], None] | None = None
         self.closed = False
 
-    def add(self, run: Run) -> None:
+    def add(self, run: Run | Knock) -> None:
         self.runs.append(run)
         if self.on_arrival is not None:
             self.on_arrival()
@@ -43,6 +44,13 @@ class Inbox:
     def take(self) -> Run | None:
         while self.runs and not self.closed:
             run = self.runs.popleft()
+            if isinstance(run, Knock):
+                entrance = run.entrance
+                if entrance.read_bytes >= run.until or (call := entrance.take()) is None:
+                    continue
+                if entrance.read_bytes < run.until:
+                    self.runs.appendleft(run)
+                return call
             if self._pipe is None:
                 return run
             self._number += 1

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from time import time
 from types import GeneratorType
 from typing import Any
 
@@ -24,7 +23,6 @@ from mesh._wire.tasks import (
     FAILED,
     RETRIABLE,
     RETURNED,
-    Done,
     Options,
     Run,
     Yielded,
@@ -66,7 +64,7 @@ class Invoking:
         self._packing, self._submitter, self._context = packing, submitter, context
         self._routines: dict[bytes, Routine] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
-        self._code_bytes, self._pid = 0, os.getpid()
+        self._code_bytes = 0
 
     def routine(self, packed: bytes) -> Routine:
         routine = self._routines.get(packed)
@@ -179,7 +177,7 @@ class Invoking:
         return RETRIABLE if again else FAILED, (self._error_value(execution, error, keep),)
 
     def _error_value(self, execution: Execution, error: BaseException, keep: list[Any]) -> Value:
-        context, pid = self._context, self._pid
+        context, pid = self._context, os.getpid()
         data, holders = dumps_exception(
             error,
             function_name=execution.routine.options.name,
@@ -203,10 +201,6 @@ class Invoking:
         name, node = execution.routine.options.name, ids.short(self._context.node)
         text = f"Actor {name} died on node {node}, since {cause}:\n{error_in(value)}"
         return Fault("ActorDiedError", text, execution.run.submit.task, in_constructor=True)
-
-    def finish(self, execution: Execution, outcome: Outcome, elapsed_s: float) -> None:
-        run, when = execution.run, (elapsed_s, time() - elapsed_s, self._pid)
-        self._connection.send(_new(Done, (run.submit.task, run.attempt, *outcome, *when)))
 
     def emit(self, execution: Execution, position: int, item: Any) -> None:
         run, keep = execution.run, list[Any]()

@@ -43,10 +43,17 @@ class ObjectRef(Generic[T_co]):
             holds.wake()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._publish()
         # Pickled by the user, it may come back at any time: the job keeps it.
         if not note(self) and state.session is not None:
             state.session.connection.send(Keep((self._id,)))
         return _rebuild, (self._id,)
+
+    def _publish(self) -> bytes:
+        """Gives the id, for a use by anyone but this process."""
+        if self._id in self._holds.private:
+            self._holds.publish(self._id)
+        return self._id
 
     def __copy__(self) -> Self:
         return self
@@ -77,16 +84,16 @@ class ObjectRef(Generic[T_co]):
         return self
 
     def binary(self) -> bytes:
-        return self._id
+        return self._publish()
 
     def hex(self) -> str:
-        return self._id.hex()
+        return self._publish().hex()
 
     def is_nil(self) -> bool:
         return self._id == _NIL
 
     def task_id(self) -> TaskID:
-        return TaskID(ids.task_of(self._id))
+        return TaskID(ids.task_of(self._publish()))
 
     def job_id(self) -> JobID:
         return JobID(state.require().context.job)

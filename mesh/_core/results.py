@@ -47,6 +47,7 @@ class Results:
         self.values: dict[bytes, Value] = {}  # Readable here.
         self.elsewhere: dict[bytes, None] = {}  # Made, but stored on another node.
         self.asked: dict[bytes, bool] = {}
+        self._private = holds.private
         self._blocking = Blocking(connection, context)
         self._listeners: list[_Listener] = []
         self._callbacks: dict[bytes, list[Callable[[], None]]] = {}
@@ -210,4 +211,5 @@ class Results:
 
     def forget(self, ids: Iterable[bytes]) -> None:
         for object_id in ids:
-            self.values.pop(object_id, None)
+            if object_id not in self._private:
+                self.values.pop(object_id, None)

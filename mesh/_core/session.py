@@ -20,6 +20,7 @@ from mesh._core.submitter import Submitter
 from mesh._wire import addresses, channel, ids
 from mesh._wire.pool import Environment
 from mesh._wire.session import Attach, Attached, Pressure, Request
+from mesh._wire.shortcuts import Granted
 from mesh.exceptions import MeshError
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -88,6 +89,8 @@ class Session:
         self.submitter = Submitter(connection, holds, results, packing, context)
         self.background = Background(attachment.side, connection, holds, packing)
         self.background.handlers[Pressure] = self._on_pressure
+        self.shortcuts = shortcuts = self.submitter.shortcuts
+        self.background.on_gift(Granted, 3, shortcuts.on_granted, shortcuts.tend)
         self.before_close: list[Callable[[], object]] = []
         self.after_close: list[Callable[[], object]] = []
 
@@ -112,6 +115,7 @@ class Session:
     def close(self) -> None:
         try:
             with contextlib.suppress(MeshError, TimeoutError):
+                self.shortcuts.hand_over_all()
                 self._collect_last_output()
         finally:
             self.connection.close()
@@ -140,5 +144,7 @@ class Session:
         self.connection.fail(
             "This is a forked child of the process that had it.", "MeshSystemError"
         )
-        self.connection.socket.close()
+        self.connection.close_descriptors()
+        for shortcut in self.shortcuts.open.values():
+            shortcut.end.close()
         self.background.close_descriptors()

@@ -7,10 +7,12 @@ from mesh._core.connection import Connection
 from mesh._core.context import Context
 from mesh._core.holds import Holds
 from mesh._core.packing import Packing, ids_of
+from mesh._core.pipes import CallerEnd
 from mesh._core.refs import ObjectRef, first_ref
 from mesh._core.results import Results
+from mesh._core.shortcuts import READ_EVERY, Shortcuts
 from mesh._core.streams import ObjectRefGenerator
-from mesh._serialization import Layout, dumps_arguments, make_error
+from mesh._serialization import Layout, dumps_arguments, loads, make_error
 from mesh._wire import ids
 from mesh._wire.codec import pack
 from mesh._wire.limits import DETACHED_BYTES, MIB
@@ -21,6 +23,7 @@ from mesh._wire.values import Value
 # Results that are sent here unasked between two reads. That saves a message when `get` follows
 # `remote` at once, without flooding a process that only submits.
 MOST_UNASKED = 32
+COPIED_BYTES = 1024  # A private object up to this size is copied into a call that is given it.
 MOST_REFS = 500_000  # In the arguments of one task. More would not fit in a message.
 _new = tuple.__new__
 
@@ -28,11 +31,16 @@ _new = tuple.__new__
 class Template:
     """Options, packed once for many calls. `keep` holds the objects that they name."""
 
-    __slots__ = ("keep", "name", "packed", "parameters", "returns")
+    __slots__ = ("actor", "keep", "name", "packed", "parameters", "plain", "returns")
 
     def __init__(self, options: Options, parameters: Sequence[str], keep: object = None) -> None:
         self.packed, self.name, self.returns = pack(options), options.name, options.returns
         self.parameters, self.keep = parameters, keep
+        self.actor = options.actor
+        # Whether it asks for nothing that only the node can do, so that it may take a shortcut.
+        self.plain = options.returns == 1 and not (
+            options.timeout_s or options.group or options.private
+        )
 
 
 class Submitter:
@@ -47,6 +55,7 @@ class Submitter:
         self._connection, self._holds, self._results = connection, holds, results
         self._packing, self._context = packing, context
         self.new_id = ids.minter(context.session)
+        self.shortcuts = Shortcuts(connection, holds, self.new_id, CallerEnd)
         self.refusal = ""
 
     def put(self, value: Any, what: str = "the value") -> ObjectRef[Any]:
@@ -76,8 +85,27 @@ class Submitter:
         elif returns > 1:
             others = (first_ref(ids.indexed(task, at), self._holds) for at in range(1, returns))
             result = [result, *others]
-        connection.send(submit)
+        if template.actor and not submit.depth:
+            self._call(template, submit)
+        else:
+            connection.send(submit)
         return ObjectRefGenerator(result) if returns == STREAMING else result
+
+    def _call(self, template: Template, submit: Submit) -> None:
+        """A driver's or an actor's, which may take a shortcut."""
+        connection = self._connection
+        plain = template.plain and not (submit.dependencies or submit.refs)
+        if submit.parent and (parent := self._context.current()) and parent.fault:
+            plain = False  # The node must know of it, to cancel it too.
+        with connection.sending:
+            if not self.shortcuts.take(template.actor, submit, plain):
+                connection.send(submit)
+                return
+            if not submit.watch:  # Its answer comes unasked all the same.
+                self._results.asked[submit.task] = False
+                connection.unasked += 1
+        if connection.unasked >= READ_EVERY:
+            connection.poll()
 
     def prepare(
         self,
@@ -95,7 +123,7 @@ class Submitter:
         places: tuple[int | str, ...] = ()
         for argument in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(argument, ObjectRef):
-                args, kwargs, dependencies, places = _set_refs_aside(args, kwargs)
+                args, kwargs, dependencies, places = self._set_refs_aside(args, kwargs)
                 break
         data, holders = dumps_arguments(args, kwargs, template.name, template.parameters)
         refs: tuple[bytes, ...] = ()
@@ -136,16 +164,35 @@ class Submitter:
         )
         return _new(Submit, fields)
 
+    def _set_refs_aside(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], tuple[bytes, ...], tuple[int | str, ...]]:
+        found: dict[int | str, bytes] = {}
 
-def _set_refs_aside(
-    args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any], tuple[bytes, ...], tuple[int | str, ...]]:
-    positional, named = list(args), dict(kwargs)
-    found: dict[int | str, bytes] = {}
-    for at, argument in enumerate(args):
-        if isinstance(argument, ObjectRef):
-            found[at], positional[at] = argument._id, None
-    for name, argument in kwargs.items():
-        if isinstance(argument, ObjectRef):
-            found[name], named[name] = argument._id, None
-    return tuple(positional), named, tuple(found.values()), tuple(found)
+        def stand_in(place: int | str, ref: ObjectRef[Any]) -> _Copy | None:
+            value = self._holds.private.get(ref._id)
+            if type(value) is Value and len(value.data) <= COPIED_BYTES:
+                return _Copy(value.data)
+            found[place] = ref._publish()
+            return None
+
+        args = tuple(
+            [stand_in(at, a) if isinstance(a, ObjectRef) else a for at, a in enumerate(args)]
+        )
+        if kwargs:
+            kwargs = {
+                k: stand_in(k, a) if isinstance(a, ObjectRef) else a for k, a in kwargs.items()
+            }
+        return args, kwargs, tuple(found.values()), tuple(found)
+
+
+class _Copy:
+    """A serialized value, which is loaded with the arguments that it is among."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return loads, (self._data,)

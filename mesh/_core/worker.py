@@ -59,9 +59,13 @@ def serve(
     if set_up is not None:
         set_up()
     serve_runs(session, executor)
-    if executor.exit is not None:
-        raise executor.exit
-    executor.dispose()
+    try:
+        if executor.exit is not None:
+            raise executor.exit
+        executor.dispose()
+    finally:
+        session.shortcuts.hand_over_all()
+        executor.entrances.report()
     return 0
 
 
@@ -70,7 +74,8 @@ def executor_for(session: Session, inbox: Inbox, interrupts: Interrupts | None) 
     invoking = Invoking(
         connection, session.results, session.getter, session.packing, session.submitter, context
     )
-    return Executor(connection, session.background, context, invoking, inbox, interrupts)
+    background, shortcuts = session.background, session.shortcuts
+    return Executor(connection, background, context, invoking, inbox, interrupts, shortcuts)
 
 
 def serve_runs(session: Session, executor: Executor) -> None:

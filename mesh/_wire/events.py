@@ -52,6 +52,15 @@ class Doze(NamedTuple):
     seconds: float
 
 
+class Pair(NamedTuple):
+    """Order: make a shortcut's pipe and socket, and hand each local peer its ends and message."""
+
+    caller: bytes
+    granted: object
+    actor: bytes
+    expect: object
+
+
 class Stop(NamedTuple):
     """Order: end this life of the daemon."""
 

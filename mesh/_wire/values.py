@@ -10,6 +10,7 @@ ELSEWHERE = 2  # As STORED, but not in this node's store. Only sessions are told
 RAISED = 3  # `data` is the exception that user code raised.
 FAULT = 4  # `data` is a packed Fault.
 END = 5  # The place after a stream's last item.
+PREVIOUS = -1  # In a Run: the result of the attempt that the worker runs just before it.
 
 
 class Value(NamedTuple):

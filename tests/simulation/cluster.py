@@ -35,6 +35,9 @@ class Tickets(dict):
         self._node.cluster.oracle.seen["recalled"] += count
         return count
 
+    def unread(self, session):
+        return len(self[session])
+
     def close(self, session):
         del self[session]
 

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 
 from mesh._wire import ids, link
-from mesh._wire.events import SHELL, Dial, Doze, Forget, Lost, Reachable, Stop
+from mesh._wire.events import SHELL, Dial, Doze, Forget, Lost, Pair, Reachable, Stop
 from mesh._wire.link import Links
 from mesh._wire.pool import PoolReport
 from mesh._wire.session import ASIDE, Refused
@@ -12,6 +12,7 @@ from mesh_daemons.gcs.directory import Directory
 from mesh_daemons.shell.machine import is_local
 from mesh_store import devices
 from mesh_store.machine import Store
+from tests.simulation.pipes import Gone, Pipes
 from tests.simulation.world import Party, ensure, show
 
 GCS_ADDRESS = "gcs:1"
@@ -206,6 +207,17 @@ class NodeDaemon(Daemon):
 class ManagerDaemon(NodeDaemon):
     def after_step(self):
         self.cluster.oracle.after_step(self.node)
+
+    def obey(self, order):
+        if type(order) is not Pair:
+            return super().obey(order)
+        caller, actor = self.local.get(order.caller), self.local.get(order.actor)
+        pipes = [Pipes(caller or Gone(self.node), actor)] if actor else []
+        if pipes:  # At its limit on descriptors, a process gets none.
+            lost = caller and self.world.random.random() < 0.03
+            self.tell(actor, actor.on_expect, order.expect, [] if lost else pipes)
+        if caller:
+            self.tell(caller, caller.on_granted, order.granted, pipes)
 
 
 class Arena:

@@ -10,6 +10,7 @@ import msgpack
 from mesh._wire import ids
 from mesh._wire.events import Lost
 from mesh._wire.limits import UNITS
+from mesh._wire.shortcuts import DIRECT, PER_PROCESS
 from mesh._wire.tasks import CALL, CREATION, Options
 from mesh._wire.values import RAISED, STORED, fault_in
 from mesh_daemons.node import calls, plans
@@ -55,6 +56,7 @@ class Oracle:
         self.seen = Counter()  # What the run has exercised.
         self.awaited = {}  # The object that each waiting scope wants.
         self.ended_jobs, self.removed_groups, self.code, self.unborn = set(), set(), set(), set()
+        self.shortcuts = set()
         self.kept, self.on_activity = False, lambda node: None
         self.troubled = set()  # Machines that a fault has silenced for a while, or for good.
         self.gone, self.dead = set(), set()  # Nodes that ended; and not by finishing a drain.
@@ -121,10 +123,17 @@ class Oracle:
         parts = node.parts
         node.manager.machine.check()
         for worker in parts.workers.by_session.values():
-            ensure(len(worker.attempts) <= plans.MOST_AHEAD, "too much was sent ahead:", worker.id)
+            ensure(len(worker.shortcuts) <= PER_PROCESS, "too many shortcuts to", worker.id)
+            adopted = sum(attempt == DIRECT for _, attempt in worker.attempts)
+            ensure(
+                len(worker.attempts) - adopted <= plans.MOST_AHEAD,
+                "too much was sent ahead:",
+                worker.id,
+            )
         for callee in parts.calls._callees.values():
             most = calls.WINDOW + self.work[callee.actor].concurrency
-            ensure(len(callee.flying) <= most, "calls passed their window:", callee.actor)
+            sent = sum(task.attempt != DIRECT for task in callee.flying)
+            ensure(sent <= most, "calls passed their window:", callee.actor)
         records = parts.objects.records
         had, held = self._had[node.id], self._holders[node.id]
         had.update(records)

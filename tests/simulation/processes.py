@@ -1,19 +1,23 @@
-"""A model of a driver or worker, around the SDK's own `Holds` and `Results`.
+"""A model of a driver or worker, around the SDK's own `Holds`, `Results` and `Shortcuts`.
 
 Its threads are generators. One yields a number of seconds to sleep, or a condition to wait for.
 """
 
+import contextlib
 import hashlib
 import itertools
+from collections import deque
 from types import SimpleNamespace
 
 from mesh._core.holds import Holds
 from mesh._core.results import Results
+from mesh._core.shortcuts import Shortcuts
 from mesh._wire import arena, ids
 from mesh._wire.codec import pack
 from mesh._wire.events import Lost
 from mesh._wire.session import DRIVER, Attach, Attached, Output, Refused, Reply, Request
 from mesh._wire.values import INLINE, STORED, Value
+from tests.simulation.pipes import CallerEnd
 from tests.simulation.world import Party, ensure
 
 PYTHON = "3.x"
@@ -45,6 +49,9 @@ class Process(Party):
         self.results = Results(self, self.holds, SimpleNamespace(sole=None))
         self._answers, self._numbers = {}, itertools.count(1)
         self._threads, self._flush_is_due = {}, False
+        self.sending, self.undelivered, self._sources = contextlib.nullcontext(), deque(), {}
+        self.shortcuts = Shortcuts(self, self.holds, lambda: self.new_id(), CallerEnd)
+        self.holds.wake, self._chores = self._flush_soon, set()
         node.processes[self] = None
 
     def attach(self, role, worker=b""):
@@ -57,7 +64,9 @@ class Process(Party):
         self.job = self.job or self.session
 
     def on_messages(self, _, messages):
-        for message in messages:
+        self.undelivered += messages
+        while self.undelivered:
+            message = self.undelivered.popleft()
             if self.alive and (handler := self.handlers.get(type(message))):
                 self.world.note(self, "<-", message)
                 handler(message)
@@ -65,6 +74,39 @@ class Process(Party):
 
     def on_aside(self, messages):
         self.on_messages(b"", messages)
+
+    def watch(self, pipes, on_readable, edge=False):
+        self._sources[pipes] = on_readable
+        pipes.notify(self, self)
+
+    def unwatch(self, pipes):
+        del self._sources[pipes]
+
+    def on_readable(self, pipes):
+        if pipes in self._sources:
+            self._sources[pipes]()
+            self.on_messages(b"", ())
+
+    def nudge(self):
+        self.after(1e-4, self.on_messages, b"", ())
+
+    def poll(self):
+        """Whatever arrives is read at once here."""
+
+    def on_granted(self, granted, descriptors):
+        self.oracle.shortcuts.add(granted.ask.shortcut)
+        self.shortcuts.on_granted(granted, descriptors)
+        self.begin_chore(self.shortcuts.tend)
+
+    def begin_chore(self, chore):
+        def do():
+            self._chores.remove(chore)
+            if chore():
+                self.begin_chore(chore)
+
+        if chore not in self._chores:
+            self._chores.add(chore)
+            self.after(0.1, do)
 
     def spawn(self, thread):
         self._threads[thread] = lambda: True
@@ -98,6 +140,15 @@ class Process(Party):
     def drop(self, object_id):
         self.oracle.on_drop(self, object_id)
         self.holds.changes.append(object_id)
+        self._flush_soon()
+
+    def publish(self, object_ids):
+        for object_id in object_ids:
+            if object_id in self.holds.private:
+                self.oracle.seen["published"] += 1
+                self.holds.publish(object_id)
+
+    def _flush_soon(self):
         if not self._flush_is_due:
             self._flush_is_due = True
             self.after(self.world.random.random() * 0.05, self._flush)
@@ -117,6 +168,7 @@ class Process(Party):
     def pack(self, object_id, attempt, size, refs=()):
         """A value: inline for a `size` of 0, or else written to the store."""
         copy = ids.copy_name(object_id, attempt)
+        self.publish(refs)
         self.oracle.on_made(copy, size, refs)
         if not size:
             return Value(INLINE, pack(copy), 0, refs)

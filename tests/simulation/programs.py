@@ -15,7 +15,7 @@ SHARE, SHARES = to_shape({"CPU": 0.125}), 8  # What an actor or a bundle takes, 
 _DEEDS = {
     "put": 3, "task": 8, "burst": 1, "broadcast": 1, "stream": 2, "actor": 2, "call": 6,
     "get": 5, "drop": 3, "sleep": 3, "cancel": 1, "kill": 0.5, "keep": 0.1, "group": 1,
-    "remove_group": 0.3, "backlog": 1, "chain": 2,
+    "remove_group": 0.3, "backlog": 1, "chain": 2, "pipeline": 2, "streak": 4,
 }  # fmt: skip
 
 
@@ -185,6 +185,36 @@ class Programs:
             if link:
                 scope.drop(last[0])
             last = (made,)
+
+    def _pipeline(self, scope):
+        """Short tasks that each need the one before, so that they are sent after one another."""
+        demand, last = Demand(to_shape({"CPU": 1})), self._some(self._values(scope))
+        options = {"demand": demand, "retries": self._random.choice((0, 2)), "target": "short"}
+        self._budget -= 3
+        for _ in range(8):
+            behaviour = self._behaviour() if self._chance(0.15) else {"takes_s": 0.0002}
+            last = ((yield from scope.task(last, (), behaviour, **options)),)
+
+    def _streak(self, scope):
+        """Plain calls in a row, which earn a shortcut if the actor is on this node."""
+        here = scope.process.node.id
+        actors = [a for a in self._actors(scope) if a in scope.process.node.parts.hosting.hosts]
+        if not actors:
+            behaviour = {"concurrency": self._random.choice((0, 0, 3))}
+            options = {"demand": Demand((("CPU", 0),), (), here, True)}
+            options["retries"] = self._random.choice((0, 3, -1))
+            actors = [(yield from scope.actor((), (), behaviour, **options))]
+        actor, retries = self._random.choice(actors), self._random.choice((0, 1, -1))
+        self._budget -= 3
+        for _ in range(self._random.randint(8, 20)):
+            behaviour = self._behaviour() if self._chance(0.2) else {"takes_s": 0.0002}
+            call = scope.call(actor, (), (), behaviour, retries=retries)
+            if self._chance(0.3):
+                yield from scope.sleep(self._random.random() ** 3 * 0.4)
+            if self._chance(0.5):
+                scope.drop(call)
+            elif self._chance(0.06):
+                scope.cancel(call, False, True)
 
     def _broadcast(self, scope):
         if (ref := (yield from scope.put(6000))) is not None:

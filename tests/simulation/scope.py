@@ -123,6 +123,7 @@ class Scope:
 
     def _prepare(self, options, dependencies, refs, behaviour):
         task, parent, depth = self.process.new_id(), b"", 0
+        self.process.publish((*dependencies, *refs))
         if self.run is not None and options.kind != CREATION:
             parent, depth = self.run.submit.task, self.run.submit.depth + 1 if self.is_task else 0
         work = self.oracle.work[task] = Work(task, options, dependencies, refs, **behaviour or {})
@@ -140,6 +141,14 @@ class Scope:
             self.gain(ids.indexed(submit.task, index), first=True)
         if submit.watch:
             self.process.results.asked[submit.task] = False
+        if options.kind == CALL and not submit.depth:
+            plain = options.returns == 1 and not (options.timeout_s or dependencies or refs)
+            plain = plain and not (
+                self.fault or "retriably" in self.oracle.work[submit.task].misdeed
+            )
+            if self.process.shortcuts.take(options.actor, submit, plain):
+                self.process.results.asked[submit.task] = False
+                return submit.task
         self.process.send(submit)
         return submit.task
 
@@ -176,6 +185,7 @@ class Scope:
 
     def cancel(self, object_id, force=False, recursive=False):
         self.oracle.work[ids.task_of(object_id)].cancelled = True
+        self.process.publish([object_id])
         self.process.send(Cancel(object_id, force, recursive))
 
     def kill(self, actor, no_restart=True):
@@ -187,6 +197,7 @@ class Scope:
 
     def keep(self, object_id):
         self.oracle.kept = True
+        self.process.publish([object_id])
         self.process.send(Keep((object_id,)))
 
     def group(self, bundles, strategy):

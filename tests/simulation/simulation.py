@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from mesh._core import inbox
+from mesh._core import inbox, shortcuts
 from mesh._wire import link
 from mesh._wire.directory import DEAD
 from mesh._wire.session import Request
@@ -43,6 +43,7 @@ def simulate(seed, trace=None):
     """Returns the cluster as the run left it, or raises Violation."""
     world = World(seed, trace)
     lowered = [patch for some in LOWERED if world.random.random() < 0.4 for patch in some]
+    lowered.append((shortcuts, "LEAST_STREAK", world.random.choice((1, 2, 4))))
     try:
         with patched(lowered):
             return _run(world)

@@ -19,6 +19,8 @@ EXERCISED = {
     "declared dead while running", "TaskError", "TaskCancelledError", "TaskTimeoutError",
     "WorkerCrashedError", "NodeDiedError", "ObjectLostError", "ActorDiedError",
     "ActorUnavailableError", "PeerUnreachableError", "TaskPlacementGroupRemoved",
+    "answered by shortcut", "answer diverted", "handed over", "handed over unstarted", "pipe full",
+    "published", "chained", "chain broken",
 }  # fmt: skip
 
 

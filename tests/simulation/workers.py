@@ -1,14 +1,18 @@
-"""A model worker, around the SDK's own `Inbox`. What each attempt does is in its `Work`."""
+"""A model worker, around the SDK's `Inbox` and `Entrances`. `Work` says what attempts do."""
 
 import sys
 from types import SimpleNamespace
 
+from mesh._core.chained import completed
+from mesh._core.entrances import Entrances, Knock
 from mesh._core.inbox import Inbox
 from mesh._wire import ids
 from mesh._wire.codec import pack
 from mesh._wire.session import WORKER, Blocked, Leaving, Quit
+from mesh._wire.shortcuts import DIRECT
 from mesh._wire.tasks import (
     CREATION,
+    DECLINED,
     FAILED,
     RETRIABLE,
     RETURNED,
@@ -20,6 +24,7 @@ from mesh._wire.tasks import (
     Yielded,
 )
 from mesh._wire.values import RAISED, STORED, Fault, Value
+from tests.simulation.pipes import ActorEnd
 from tests.simulation.processes import Process, StoreError
 from tests.simulation.scope import Interrupted, Scope
 
@@ -46,8 +51,10 @@ class Worker(Process):
         self.actor, self.state = b"", Scope(self)  # What an actor remembers between its calls.
         self.has_lent = self.has_finished_one = False
         self.last_call = {}  # By caller.
+        self.entrances, self._last = Entrances(self, ActorEnd), None
         self.handlers |= {
             Run: self.inbox.add,
+            Knock: self.inbox.add,
             Abort: self._on_abort,
             Consumed: self._on_consumed,
             Quit: lambda _: setattr(self.inbox, "closed", True),
@@ -65,6 +72,29 @@ class Worker(Process):
         self._aborted[abort.task, abort.attempt] = abort.fault
         if scope := self.running.get((abort.task, abort.attempt)):
             scope.fault = abort.fault
+        if abort.recursive:
+            self.shortcuts.cancel_children(abort.task, abort.force)
+
+    def on_expect(self, expect, descriptors):
+        self.entrances.on_expect(expect, descriptors)
+        self.begin_chore(self.entrances.tend)
+
+    def _may_take(self):
+        limit = self.oracle.work[self.actor].concurrency if self.actor else 0
+        return self.inbox.closed or (self.inbox.runs and len(self.running) < max(limit, 1))
+
+    def _take(self):
+        if (run := self.inbox.take()) is None:
+            return None
+        key = (run.submit.task, run.attempt)
+        if run.submit.task in self.oracle.shortcuts:
+            self.entrances.enter(run.submit.task)
+            return self.send(Done(*key, RETURNED))
+        if (whole := completed(run, self._last)) is None:
+            self.oracle.seen["chain broken"] += 1
+            return self.send(Done(*key, DECLINED))
+        self.oracle.seen["chained"] += whole is not run
+        return whole
 
     def _on_consumed(self, consumed):
         scope = self.running.get((consumed.task, consumed.attempt))
@@ -75,8 +105,8 @@ class Worker(Process):
         yield 0.005 + self.world.random.random() ** 4 * 0.3
         yield from self.attach(WORKER, self.id)
         while not self.inbox.closed:
-            yield self.inbox.needs_attention
-            if (run := self.inbox.take()) is not None:
+            yield self._may_take
+            if (run := self._take()) is not None:
                 key, work = (run.submit.task, run.attempt), self.oracle.work[run.submit.task]
                 scope = self.running[key] = Scope(self, run, work)
                 scope.fault = self._aborted.get(key)
@@ -87,6 +117,7 @@ class Worker(Process):
                 else:
                     yield from self._execute(scope)
         yield lambda: not self.running
+        self.shortcuts.hand_over_all()
         self.end("exited with code 0")
 
     def _execute(self, scope):
@@ -108,7 +139,11 @@ class Worker(Process):
         del self.running[key]
         self.has_finished_one = True
         scope.close()
-        self.send(Done(*key, status, values, min(self.world.now - began_at, scope.work.takes_s)))
+        self._last = Done(*key, status, values, min(self.world.now - began_at, scope.work.takes_s))
+        if scope.run.attempt == DIRECT:
+            self.entrances.finish(scope.run.submit, self._last)
+        else:
+            self.send(self._last)
 
     def _invoke(self, scope):
         work, run = scope.work, scope.run

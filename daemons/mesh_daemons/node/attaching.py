@@ -68,6 +68,7 @@ class Attaching:
             parts.workers.volunteers = {k: v for k, v in volunteers.items() if v[0] != name}
             parts.tasks.cancel_job(session.job, only_drivers=True)
         parts.sessions.close(session)
+        parts.shortcuts.sweep()
 
     def drop(self, name: bytes, reason: str) -> None:
         self._post.send(SHELL, Forget(name, reason))

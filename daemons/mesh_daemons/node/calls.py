@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from mesh._wire import ids
 from mesh._wire.directory import ACTOR, ALIVE, DEAD, PENDING, ActorUpdate
+from mesh._wire.shortcuts import DIRECT
 from mesh._wire.values import Fault
 from mesh_daemons.node.attempts import caller_of, carried
 from mesh_daemons.node.cluster import Cluster
-from mesh_daemons.node.hosting import Hosting
+from mesh_daemons.node.hosting import Host, Hosting
 from mesh_daemons.node.lending import Lending
 from mesh_daemons.node.objects import Objects
 from mesh_daemons.node.order import CallerOrder
@@ -67,11 +68,7 @@ class Calls:
     def add(self, task: Task) -> None:
         """The task holds its actor. If it has dependencies, `unblock` must follow."""
         options = task.plan.options
-        callee = self._callees.get(options.actor)
-        if callee is None:
-            callee = self._callees[options.actor] = Callee(options.actor)
-            self._objects.records[options.actor].tracked = True
-            self._cluster.subscribe(ACTOR, options.actor)
+        callee = self._callees.get(options.actor) or self._follow(options.actor)
         if not options.concurrency and (task.missing or callee.order.lines):
             callee.order.add(caller_of(task.submit), task)
             if not task.missing:
@@ -79,6 +76,19 @@ class Calls:
         elif not task.missing:
             callee.ready[options.group].append(task)
             self.changed[callee] = None
+
+    def _follow(self, actor: bytes) -> Callee:
+        callee = self._callees[actor] = Callee(actor)
+        self._objects.records[actor].tracked = True
+        self._cluster.subscribe(ACTOR, actor)
+        return callee
+
+    def adopt(self, task: Task, host: Host) -> None:
+        """The call has started already, by a shortcut."""
+        callee = self._callees.get(host.actor) or self._follow(host.actor)
+        task.restart, callee.flying[task] = host.restart, self._post.me
+        callee.sent[""] += 1
+        self._hosting.adopt_call(task.run(DIRECT), task.plan, host)
 
     def unblock(self, task: Task) -> None:
         """Also for a task that has finished early, and no longer holds up those behind it."""

@@ -5,6 +5,7 @@ life, the process is ended. That one rule covers kills, dropped handles and orph
 """
 
 from collections import defaultdict, deque
+from typing import NamedTuple
 
 from mesh._wire import ids
 from mesh._wire.directory import ACTOR, DEAD, ActorExited, ActorUpdate
@@ -23,7 +24,7 @@ MOST_AT_ONCE = 32_768
 
 class Host:
     __slots__ = (
-        "actor", "alive", "final", "order", "plan", "queues", "restart", "running",
+        "actor", "alive", "end", "final", "order", "plan", "queues", "restart", "running",
         "worker",
     )  # fmt: skip
 
@@ -32,9 +33,16 @@ class Host:
         self.actor, self.restart = creation.key[0], creation.run.restart
         self.alive = False  # Its constructor has returned.
         self.final = creation.plan.options.retries == 0  # Its death is for good.
+        self.end: Fault | None = None  # Once its process has exited.
         self.order: CallerOrder[Attempt] = CallerOrder()
         self.queues: defaultdict[str, deque[Attempt]] = defaultdict(deque)  # By concurrency group.
         self.running: defaultdict[str, int] = defaultdict(int)
+
+
+class Ending(NamedTuple):
+    """An actor is being stopped, or has gone: its shortcuts must end."""
+
+    host: Host
 
 
 class Hosting:
@@ -50,6 +58,20 @@ class Hosting:
         host = worker.owner = Host(worker, creation)
         self.hosts.setdefault(host.actor, {})[host.restart] = host
         self._cluster.subscribe(ACTOR, host.actor)
+
+    def living(self, actor: bytes) -> Host | None:
+        hosts = self.hosts.get(actor, {}).values()
+        return next((host for host in hosts if host.alive and not host.worker.leaving), None)
+
+    def adopt_call(self, run: Run, plan: Plan, host: Host) -> None:
+        """It came by a shortcut and has started, so it goes before those that can be recalled."""
+        attempt, worker = self._attempts.admit(run, plan, self._post.me), host.worker
+        if host.end is not None:
+            self._attempts.fail(attempt, FAILED if host.final else CRASHED, host.end)
+            return
+        attempt.place, worker.since = worker, self._post.now
+        worker.attempts = {attempt.key: attempt, **worker.attempts}
+        host.running[""] += 1
 
     def accept(self, run: Run, plan: Plan, home: bytes) -> None:
         attempt = self._attempts.admit(run, plan, home)
@@ -138,6 +160,8 @@ class Hosting:
                 self._workers.quit(host.worker)
             else:
                 self._workers.kill(host.worker, update.cause)
+            if host.worker.shortcuts:
+                self._post.send(self._post.me, Ending(host))
 
     def end(self, host: Host, fault: Fault) -> None:
         """Ends the actor for good."""
@@ -159,7 +183,8 @@ class Hosting:
         if worker.exit.setup_error:
             text = f"Actor {name} could not start: {worker.exit.setup_error}"
             fault, host.final = Fault("RuntimeEnvSetupError", text), True
-        fault = fault._replace(actor=host.actor)
+        host.end = fault = fault._replace(actor=host.actor)
+        self._post.send(self._post.me, Ending(host))
         if host.alive:
             self._post.send(ids.GCS, ActorExited(host.actor, host.restart, fault, host.final))
         for attempt in worker.attempts.values():

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from mesh._wire import directory, events, ids, peers, pool, session, store, tasks
+from mesh._wire import directory, events, ids, peers, pool, session, shortcuts, store, tasks
 from mesh._wire.limits import GIB, INLINE_BYTES, KIB, UNITS
 from mesh_daemons.node.attaching import Attaching
 from mesh_daemons.node.calls import CallFailed
 from mesh_daemons.node.explaining import Explaining
+from mesh_daemons.node.hosting import Ending
 from mesh_daemons.node.inspecting import Inspecting
 from mesh_daemons.node.membership import Membership
 from mesh_daemons.node.parts import Parts
@@ -55,6 +56,13 @@ class Manager(Machine):
             session.Leaving: parts.runner.on_leaving,
             session.CreateActor: self._on_create_actor,
             session.Output: parts.sessions.forward_output,
+            shortcuts.AskShortcut: parts.shortcuts.on_ask,
+            shortcuts.Divert: lambda name, divert: parts.shortcuts.on_divert(
+                parts.workers.by_session[name], divert
+            ),
+            shortcuts.Handover: parts.shortcuts.on_handover,
+            shortcuts.Bypassed: parts.shortcuts.on_bypassed,
+            Ending: parts.shortcuts.on_ending,
             pool.WorkerExited: parts.runner.on_exited,
             pool.WorkerOutput: self._on_worker_output,
             pool.MemoryShort: parts.runner.on_memory_short,
@@ -144,6 +152,8 @@ class Manager(Machine):
                     parts.routing.step()
             else:
                 break
+        if parts.chaining.followers:
+            parts.chaining.step()
         if parts.workers.reporting:
             parts.workers.doze_on_busy()
         for peer in tuple(outbox):

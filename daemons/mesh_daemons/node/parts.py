@@ -2,6 +2,7 @@
 
 from mesh_daemons.node.attempts import Attempts
 from mesh_daemons.node.calls import Calls
+from mesh_daemons.node.chaining import Chaining
 from mesh_daemons.node.cluster import Cluster
 from mesh_daemons.node.creations import Creations
 from mesh_daemons.node.fetching import Fetching
@@ -18,6 +19,7 @@ from mesh_daemons.node.routing import Routing
 from mesh_daemons.node.runner import Runner
 from mesh_daemons.node.scheduler import Scheduler
 from mesh_daemons.node.sessions import Sessions
+from mesh_daemons.node.shortcuts import Shortcuts
 from mesh_daemons.node.tasks import Tasks
 from mesh_daemons.node.workers import Tickets, Workers
 
@@ -43,8 +45,14 @@ class Parts:
 
         self.routing = Routing(post, cluster, self.offers, queues, attempts, scheduler, lending)
         self.calls = Calls(post, cluster, objects, lending, self.hosting)
-        self.tasks = Tasks(post, cluster, objects, fetching, self.runner, self.routing, self.calls)
+        self.chaining = Chaining(post, objects, queues, workers, attempts, scheduler)
+        self.tasks = Tasks(
+            post, cluster, objects, fetching, self.runner, self.routing, self.calls, self.chaining
+        )
         self.creations = Creations(post, cluster, objects, self.plans, self.tasks)
+        self.shortcuts = Shortcuts(
+            post, self.plans, objects, self.sessions, self.hosting, self.runner, self.tasks
+        )
 
     def census(self) -> dict[str, int]:
         """The size of every table that must be empty once all work and holders are gone."""
@@ -55,7 +63,7 @@ class Parts:
         )
         for part in (
             self.cluster, self.relay, self.objects, self.lending, self.fetching, self.sessions,
-            self.routing, self.calls, self.tasks, self.creations,
+            self.routing, self.calls, self.tasks, self.creations, self.shortcuts,
         ):  # fmt: skip
             counts |= part.census()
         return counts

@@ -2,6 +2,7 @@
 
 from mesh._wire import ids
 from mesh._wire.codec import unpack
+from mesh._wire.shortcuts import ENTER
 from mesh._wire.tasks import CALL, CREATION, STREAMING, Options
 
 PLANS_KEPT = 4096  # Then the cache starts afresh.
@@ -25,7 +26,7 @@ class Profile:
 
 
 class Plan:
-    __slots__ = ("held", "lane", "options", "profile", "title")
+    __slots__ = ("held", "is_users", "lane", "options", "profile", "title")
 
     def __init__(self, options: Options, profile: Profile) -> None:
         self.options, self.profile = options, profile
@@ -35,6 +36,7 @@ class Plan:
             self.held = (options.actor if options.kind == CALL else options.function,)
         # With a demand and a depth, this names the queue that its tasks wait in.
         self.lane = (options.job, options.environment, options.priority, options.kind == CREATION)
+        self.is_users = options.target != ENTER
         self.title = f"{('task', 'actor', 'call')[options.kind]} {options.name}"
 
     def returns(self, task: bytes) -> tuple[bytes, ...]:

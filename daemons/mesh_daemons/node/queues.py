@@ -29,6 +29,7 @@ class Queue:
         "fetching",
         "guest",
         "job",
+        "key",
         "priority",
         "since",
         "stall",
@@ -37,6 +38,7 @@ class Queue:
     )  # fmt: skip
 
     def __init__(self, key: tuple[Any, ...]) -> None:
+        self.key = key
         self.job: bytes = key[0][0]
         self.environment: bytes = key[0][1]
         self.priority: int = key[0][2]

@@ -8,7 +8,18 @@ from mesh._wire.directory import Settle
 from mesh._wire.limits import MIB
 from mesh._wire.pool import MemoryShort, WorkerExited
 from mesh._wire.session import Blocked, Leaving
-from mesh._wire.tasks import CALL, CRASHED, CREATION, FAILED, STREAMING, Abort, Consumed, Done, Run
+from mesh._wire.tasks import (
+    CALL,
+    CRASHED,
+    CREATION,
+    DECLINED,
+    FAILED,
+    STREAMING,
+    Abort,
+    Consumed,
+    Done,
+    Run,
+)
 from mesh._wire.values import Fault
 from mesh_daemons.node.attempts import Attempt, Attempts, Key
 from mesh_daemons.node.hosting import Host, Hosting
@@ -71,7 +82,7 @@ class Runner:
         worker.since = scheduler.progress_at = self._post.now
         worker.used = True
         self._attempts.finish(attempt, done)
-        if not plan.options.concurrency:
+        if done.status != DECLINED and not plan.options.concurrency:
             plan.profile.observe(done.elapsed_s)
             if len(worker.attempts) > PLENTY and done.elapsed_s < AHEAD_S / PLENTY:
                 self._workers.reporting[worker] = None
@@ -114,14 +125,15 @@ class Runner:
 
     def on_abort(self, _: bytes, abort: Abort) -> None:
         if (attempt := self._attempts.table.get((abort.task, abort.attempt))) is not None:
-            self._stop(attempt, abort.fault, abort.force)
+            self._stop(attempt, abort.fault, abort.force, abort.recursive)
         if abort.recursive:
             self._post.send(self._post.me, CancelChildren(abort.task, abort.force))
 
-    def _stop(self, attempt: Attempt, fault: Fault, force: bool) -> None:
+    def _stop(self, attempt: Attempt, fault: Fault, force: bool, recursive: bool = False) -> None:
         if type(attempt.place) is Worker and attempt.plan.options.kind != CREATION:
             self._recall(attempt.place)
-        place = attempt.place
+        if (place := attempt.place) is None:  # The recall has declined it.
+            return
         if type(place) is Worker:
             attempt.fault = attempt.fault or fault
             if attempt.plan.options.kind == CREATION:
@@ -132,7 +144,7 @@ class Runner:
                 text = f"Its process was killed to stop {attempt.plan.title}."
                 self._workers.kill(place, Fault("WorkerCrashedError", text))
             elif not place.lost:
-                self._post.send(place.session, Abort(*attempt.key, False, False, fault))
+                self._post.send(place.session, Abort(*attempt.key, False, recursive, fault))
             return
         if type(place) is Queue:
             self._queues.withdraw(place, attempt)
@@ -159,7 +171,7 @@ class Runner:
             if first is not None and first is recalled[0] and not worker.used:
                 # A process that dies before it runs anything would otherwise do so for ever.
                 worker.attempts[first.key] = recalled.pop(0)
-            self._queues.put_back(worker.owner, recalled)
+            self._scheduler.put_back(worker.owner, recalled)
         if worker.exit is not None:
             self._bury(worker)
 
@@ -207,7 +219,11 @@ class Runner:
     def _enforce_timeouts(self) -> None:
         now, deadlines = self._post.now, {}
         for worker in list(self._workers.by_session.values()):
-            for attempt in list(worker.attempts.values()):
+            attempts = list(worker.attempts.values())
+            if worker.shortcuts:  # They may be waiting behind calls that the node cannot see.
+                del attempts[self._workers.has_started(worker) :]
+                worker.since = worker.since if attempts else now
+            for attempt in attempts:
                 options = attempt.plan.options
                 if options.timeout_s:
                     since = now if options.concurrency else worker.since

@@ -7,6 +7,7 @@ from mesh._wire.directory import Prepare, Prepared
 from mesh._wire.ids import GCS
 from mesh._wire.limits import UNITS
 from mesh._wire.tasks import DECLINED
+from mesh._wire.values import PREVIOUS
 from mesh_daemons.node.attempts import Attempt, Attempts
 from mesh_daemons.node.plans import AHEAD_S
 from mesh_daemons.node.post import Post
@@ -204,9 +205,16 @@ class Scheduler:
 
     def recall(self, worker: Worker) -> None:
         """Returns to its queue all that a task worker has not started."""
-        self._queues.put_back(worker.owner, self._workers.recall(worker))
+        self.put_back(worker.owner, self._workers.recall(worker))
         if not worker.attempts:
             self.release(worker)
+
+    def put_back(self, queue: Queue, recalled: list[Attempt]) -> None:
+        """Those that were to follow another on that worker go back to waiting for its result."""
+        for attempt in recalled:
+            if any(value and value.kind == PREVIOUS for value in attempt.run.values):
+                self._attempts.fail(attempt, DECLINED)
+        self._queues.put_back(queue, [attempt for attempt in recalled if attempt.place])
 
     def release(self, worker: Worker) -> None:
         """A task worker has nothing more to do."""

@@ -34,9 +34,11 @@ from mesh._wire.tasks import (
 from mesh._wire.values import FAULT, RAISED, STORED, Fault, Value, fault_in
 from mesh_daemons.node.attempts import EMBEDDED_BYTES
 from mesh_daemons.node.calls import CallFailed, Calls
+from mesh_daemons.node.chaining import Chaining
 from mesh_daemons.node.cluster import Cluster
 from mesh_daemons.node.fetching import Fetching
 from mesh_daemons.node.history import History
+from mesh_daemons.node.hosting import Host
 from mesh_daemons.node.lineage import Lineage
 from mesh_daemons.node.objects import Objects, lost
 from mesh_daemons.node.plans import Plan
@@ -70,10 +72,12 @@ class Tasks:
         runner: Runner,
         routing: Routing,
         calls: Calls,
+        chaining: Chaining,
     ) -> None:
         self._post, self._cluster, self._objects, self._fetching = post, cluster, objects, fetching
         self._runner, self._routing, self._calls = runner, routing, calls
         self._streams, self._lineage = Streams(objects), Lineage(objects)
+        self._chaining = chaining
         self.history = History()
         self.table: dict[bytes, Task] = {}
         self.backlog_bytes = 0
@@ -90,16 +94,25 @@ class Tasks:
             self._objects.create(object_id)
         if plan.options.returns == STREAMING:
             self._streams.open(submit.task)
-        if submit.parent:
-            self._children.setdefault(submit.parent, {})[submit.task] = None
         self.begin(submit, plan)
         return returns
 
-    def begin(self, submit: Submit, plan: Plan, restart: int = 0, failures: int = 0) -> None:
+    def adopt(self, submit: Submit, plan: Plan, host: Host) -> None:
+        """As `submit`, for a call that has started by a shortcut."""
+        self._objects.create(submit.task)
+        self._calls.adopt(self._record(submit, plan), host)
+
+    def _record(self, submit: Submit, plan: Plan) -> Task:
         task = self.table[submit.task] = Task(submit, plan, self._next_number())
-        task.restart, task.failures = restart, failures
         self.backlog_bytes += RECORD_BYTES + len(submit.args)
         self._objects.hold(task.holds())
+        if submit.parent:
+            self._children.setdefault(submit.parent, {})[submit.task] = None
+        return task
+
+    def begin(self, submit: Submit, plan: Plan, restart: int = 0, failures: int = 0) -> None:
+        task = self._record(submit, plan)
+        task.restart, task.failures = restart, failures
         if plan.options.kind == CALL:
             self._calls.add(task)
         elif not task.missing:
@@ -108,6 +121,8 @@ class Tasks:
             waiter = partial(self._on_argument, task)
             for object_id in submit.dependencies:
                 self._objects.wait(object_id, waiter)
+            if task.missing == 1 and plan.options.kind == TASK:
+                self._chaining.offer(task, self.table)
 
     def _on_argument(self, task: Task, _: bytes, value: Value) -> None:
         if task.missing == 1 or (value.kind >= RAISED and task.plan.options.kind != CREATION):
@@ -127,7 +142,7 @@ class Tasks:
             self._gather_arguments(task)
             if task.plan.options.kind == CALL:
                 self._calls.unblock(task)
-            else:
+            elif not task.attempt:  # Or it has been sent after the task that it waited for.
                 self._attempt(task)
 
     def _gather_arguments(self, task: Task) -> None:
@@ -161,6 +176,8 @@ class Tasks:
         self._runner.accept(run, task.plan, self._post.me, task.demand, first)
 
     def on_done(self, node: bytes, done: Done) -> None:
+        if done.status != RETURNED:
+            self.step()  # A chained task must have its arguments before it is tried again.
         task = self.table.get(done.task)
         if task is None or task.attempt != done.attempt:
             for value in done.values:
@@ -184,7 +201,8 @@ class Tasks:
                 task.setback = (node, done)
             self._on_setback(task, done)
             return
-        self.history.on_finished(task.trace(done), node, task.failures)
+        if plan.is_users:
+            self.history.on_finished(task.trace(done), node, task.failures)
         if plan.options.kind == CREATION:
             self._post.send(self._post.me, Constructed(done.task, task.restart, node, None, False))
             self._finish(task)
@@ -218,7 +236,8 @@ class Tasks:
         elif status == DECLINED and kind == CALL:
             self._calls.on_life_over(task, None)
         elif status == DECLINED:
-            self._attempt(task, first=True)
+            if not task.missing:
+                self._attempt(task, first=True)
         elif status == FAILED or kind == CREATION:
             self._fail(task, done.values[0], final=status == FAILED)
         elif status == CRASHED and kind == CALL:
@@ -258,7 +277,8 @@ class Tasks:
         task_id, options = task.submit.task, task.plan.options
         fault = fault_in(error) if error.kind == FAULT else None
         node, done = task.setback or (b"", Done(task_id, 0, FAILED))
-        self.history.on_failed(task.trace(done), node, task.failures, error)
+        if task.plan.is_users:
+            self.history.on_failed(task.trace(done), node, task.failures, error)
         if options.kind == CREATION:
             self._post.send(self._post.me, Constructed(task_id, task.restart, b"", fault, final))
         else:
@@ -281,6 +301,7 @@ class Tasks:
         submit = task.submit
         del self.table[submit.task]
         task.missing, task.values = -1, ()
+        self._chaining.followers.pop(submit.task, None)
         self.backlog_bytes -= RECORD_BYTES + len(submit.args)
         if submit.parent and (siblings := self._children.get(submit.parent)) is not None:
             siblings.pop(submit.task, None)

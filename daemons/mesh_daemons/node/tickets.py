@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import termios
 from array import array
 
 from mesh_daemons.shell.local import LocalServer
@@ -34,6 +35,11 @@ class TicketPipes:
         with contextlib.suppress(BlockingIOError):
             return len(os.read(self._pipes[session], _LARGEST_PIPE_BYTES)) // _TICKET_BYTES
         return 0
+
+    def unread(self, session: bytes) -> int:
+        count = array("i", [0])
+        fcntl.ioctl(self._pipes[session], termios.FIONREAD, count)
+        return count[0] // _TICKET_BYTES
 
     def close(self, session: bytes) -> None:
         os.close(self._pipes.pop(session))

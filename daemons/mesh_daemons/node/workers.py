@@ -36,14 +36,15 @@ class Tickets(Protocol):
     def open(self, session: bytes) -> None: ...
     def issue(self, session: bytes, first: int, count: int) -> None: ...
     def recall(self, session: bytes) -> int: ...
+    def unread(self, session: bytes) -> int: ...
     def close(self, session: bytes) -> None: ...
 
 
 class Worker:
     __slots__ = (
         "attempts", "blocked_at", "blocked_on", "calls", "exit", "fault", "grant", "id", "kind",
-        "label", "leaving", "lost", "owner", "pid", "sent", "session", "since", "used",
-        "volunteer",
+        "label", "leaving", "lost", "owner", "pid", "sent", "session", "shortcuts", "since",
+        "used", "volunteer",
     )  # fmt: skip
 
     def __init__(self, id_: bytes, kind: Kind, now: float) -> None:
@@ -51,6 +52,7 @@ class Worker:
         self.session, self.pid = b"", 0  # Once it has attached.
         self.attempts: dict[Key, Attempt] = {}  # In the order sent.
         self.sent = 0
+        self.shortcuts: dict[bytes, None] = {}  # By which it may be running other calls.
         self.used = False  # It has finished something.
         self.since = now  # When its first attempt began, or it became idle.
         self.grant: Grant | None = None
@@ -140,6 +142,11 @@ class Workers:
             return []
         count = self._tickets.recall(worker.session) if worker.session else len(worker.attempts)
         return [worker.attempts.popitem()[1] for _ in range(count)][::-1]
+
+    def has_started(self, worker: Worker) -> int:
+        """How many of its attempts, from the first."""
+        unread = 0 if worker.volunteer else self._tickets.unread(worker.session)
+        return len(worker.attempts) - unread
 
     def take_idle(self, kind: Kind) -> Worker | None:
         idle = self._idle.get(kind)

@@ -13,7 +13,7 @@ from typing import Any
 
 from mesh._wire.channel import GREETING, MAGIC, READ_BYTES, Reassembler, framed
 from mesh._wire.codec import Encoder, MalformedError
-from mesh._wire.events import Congested, Doze, Lost
+from mesh._wire.events import Congested, Doze, Lost, Pair
 from mesh._wire.limits import CONGESTED_BYTES, PROTOCOL_VERSION
 from mesh._wire.session import ASIDE, Refused
 from mesh_daemons.shell import log
@@ -21,6 +21,7 @@ from mesh_daemons.shell.network import ListenError
 
 Deliver = Callable[[bytes, Sequence[Any]], None]
 _MOST_DESCRIPTORS = 3  # A pidfd, a side channel and a ticket pipe.
+_ANSWERS_BYTES = 1 << 20  # Asked for a shortcut's socket. The kernel may allow less.
 _ENDED = "its process ended"
 
 
@@ -47,6 +48,12 @@ class _Writer:
         if len(self._unsent) > CONGESTED_BYTES and not self.congested:
             self.congested = True
             self._on_congested(True)
+
+    def give(self, data: bytes, descriptors: Sequence[int]) -> None:
+        """Raises OSError unless they go at once."""
+        if self._unsent:
+            raise BlockingIOError
+        socket.send_fds(self.socket, [data], descriptors)
 
     def _resume(self) -> None:
         del self._unsent[: self._try(self._unsent)]
@@ -91,6 +98,13 @@ class Channel:
         else:
             for batch in encoder.split(messages):
                 self._main.write(framed(batch))
+
+    def give(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        frame = framed(Encoder().encode([message]))
+        if descriptors:
+            self._side.give(frame, descriptors)
+        else:
+            self._side.write(frame)
 
     def close(self, reason: str = "") -> None:
         if reason:
@@ -206,6 +220,20 @@ class LocalServer:
     def doze(self, order: Doze) -> None:
         if (channel := self.channels.get(order.peer)) is not None:
             channel.doze(order.seconds)
+
+    def pair(self, order: Pair) -> None:
+        with contextlib.ExitStack() as ours:
+            try:
+                reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+                ours.callback(os.close, reader)
+                ours.callback(os.close, writer)
+                hearing, answering = map(ours.enter_context, socket.socketpair())
+                answering.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _ANSWERS_BYTES)
+                self.channels[order.actor].give(order.expect, [reader, answering.fileno()])
+                self.channels[order.caller].give(order.granted, [reader, writer, hearing.fileno()])
+            except (OSError, KeyError):
+                if order.caller in self.channels:
+                    self.channels[order.caller].give(order.granted)
 
     def _resume(self) -> None:
         if self._listener is not None:

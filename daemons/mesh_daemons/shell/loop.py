@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mesh._wire.codec import Encoder, MalformedError
-from mesh._wire.events import SHELL, Dial, Doze, Forget, Lost, Stop
+from mesh._wire.events import SHELL, Dial, Doze, Forget, Lost, Pair, Stop
 from mesh._wire.keys import Keys
 from mesh._wire.limits import LINK_GRACE_S
 from mesh._wire.link import Links
@@ -55,6 +55,7 @@ class Shell:
             Dial: lambda order: self.network.know(order.peer, order.address),
             Doze: self.local.doze,
             Forget: self._forget,
+            Pair: self.local.pair,
             Stop: self.stop,
         }
         self.last_words: Callable[[], None] | None = None  # Steps once more if `run` is cancelled.
