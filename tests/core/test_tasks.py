@@ -280,3 +280,29 @@ def test_a_recursive_cancel_reaches_a_child_that_is_made_after_it(tmp_path):
     mesh.cancel(ref)
     failure(exceptions.TaskCancelledError, ref)
     until(lambda: _lowlevel.ask("census")["tasks"] == 0)
+
+
+@pytest.mark.parametrize("twist", ["large", "ref", "error", "crash", "slow"])
+def test_a_chain_sent_ahead_survives_an_unusual_link(runtime, tmp_path, twist):
+    @mesh.remote(max_retries=1)
+    def step(previous):
+        number = previous[0] + 1
+        if number != 150:
+            return (number,)
+        if twist == "error":
+            raise KeyError(number)
+        if twist == "crash" and not (tmp_path / "crashed").exists():
+            (tmp_path / "crashed").touch()
+            os._exit(1)
+        time.sleep(0.3 * (twist == "slow"))
+        return number, {"large": bytes(1 << 20), "ref": mesh.put(1)}.get(twist)
+
+    refs = [step.remote((0,))]
+    for _ in range(299):
+        refs.append(step.remote(refs[-1]))
+    assert mesh.get(refs[148]) == (149,)
+    if twist == "error":
+        with pytest.raises(KeyError, match="150"):
+            mesh.get(refs[-1])
+    else:
+        assert [value[0] for value in mesh.get(refs)] == list(range(1, 301))
