@@ -8,7 +8,7 @@ import warnings
 from typing import Any, Self
 
 import mesh
-from mesh import _launch
+from mesh import _dashboard, _launch
 from mesh._wire import addresses
 from mesh._wire.client import Client
 from mesh._wire.keys import load_secret
@@ -37,9 +37,6 @@ _WITHOUT_EFFECT = frozenset(
     [
         "_system_config",
         "dashboard_agent_listen_port",
-        "dashboard_host",
-        "dashboard_port",
-        "include_dashboard",
         "include_log_monitor",
         "max_worker_port",
         "metrics_export_port",
@@ -47,7 +44,9 @@ _WITHOUT_EFFECT = frozenset(
         "no_monitor",
     ]
 )
-_OTHER_OPTIONS = frozenset({"env_vars", "node_ip_address", "temp_dir"})
+_OTHER_OPTIONS = frozenset(
+    "dashboard_host dashboard_port env_vars include_dashboard node_ip_address temp_dir".split()
+)
 
 
 class Node:
@@ -116,6 +115,7 @@ class Cluster:
         self.head_node: Node | None = None
         self.worker_nodes: set[Node] = set()
         self.connected = False
+        self.webui_url: str | None = None  # The `host:port` of the head's dashboard, if it has one.
         self._link_grace_s, self._node_timeout_s = _link_grace_s, _node_timeout_s
         self._log_level = _log_level
         self._launched: _launch.Launched | None = None
@@ -163,6 +163,8 @@ class Cluster:
             else:
                 self.worker_nodes.add(node)
         try:
+            if head and options.get("include_dashboard"):
+                self._start_dashboard(options)
             if wait:
                 node._status()
         except BaseException:
@@ -209,7 +211,7 @@ class Cluster:
         with self._lock:
             if self._launched is not None:
                 self._launched.stop()
-            self._launched = self._address = self.head_node = None
+            self._launched = self._address = self.head_node = self.webui_url = None
             self.worker_nodes, self.connected = set(), False
 
     def __enter__(self) -> Self:
@@ -234,6 +236,12 @@ class Cluster:
             self.shutdown()
             raise
         self._address = f"{fields['host']}:{port}"
+
+    def _start_dashboard(self, options: dict[str, Any]) -> None:
+        fields = _dashboard.settings(options.get("dashboard_host"), options.get("dashboard_port"))
+        fields["gcs_address"] = self.address
+        with self._lock:
+            self.webui_url = _dashboard.start(self._launcher(), fields, self._log_level)
 
     def _start(
         self,

@@ -23,7 +23,7 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from mesh._launch import END, LEAVE, LOCK, RESTART, lock_holder
+from mesh._launch import END, LEAVE, LOCK, NODE_DAEMONS, RESTART, lock_holder
 from mesh_daemons import settings
 from mesh_daemons.shell import log
 
@@ -37,6 +37,7 @@ _KINDS: dict[str, tuple[str, Any]] = {
     "node": ("mesh_daemons.node.daemon", settings.NodeSettings),
     "store": ("mesh_store.daemon", settings.StoreSettings),
     "pool": ("mesh_daemons.pool.daemon", settings.PoolSettings),
+    "dashboard": ("mesh_daemons.dashboard.daemon", settings.DashboardSettings),
 }
 _SHARED_IMPORTS = ("mesh_daemons.shell.lives", "mesh_daemons.shell.loop")
 _HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -55,6 +56,7 @@ class Daemon:
         self.pid = 0  # While it runs.
         self.ending = ""  # How its last process ended.
         self.chose_to_end = False
+        self.revived = False  # Its death harms no other, so it is restarted whatever the policy.
         self.restart_at: float | None = None
         self._started_at = self._pause_s = 0.0
 
@@ -172,8 +174,8 @@ class Launcher:
         """Starts a daemon. If it runs already, the settings are for its next process."""
         daemon = self._daemons.setdefault(name, Daemon(kind, log_level, log_directory))
         daemon.fields, daemon.environment = fields, environment
-        if self._on_death == LEAVE:  # Many nodes will follow, so these imports are shared too.
-            importlib.import_module(_KINDS[kind][0])
+        if self._on_death == LEAVE and kind != "dashboard":
+            importlib.import_module(_KINDS[kind][0])  # Many nodes will follow, and share this too.
         if not daemon.pid:
             daemon.start()
 
@@ -189,6 +191,9 @@ class Launcher:
 
     def order_states(self, names: list[str]) -> list[tuple[int, str]]:
         return [(self._daemons[name].pid, self._daemons[name].ending) for name in names]
+
+    def order_revive(self, name: str) -> None:
+        self._daemons[name].revived = True
 
     def order_on_death(self, policy: str) -> None:
         self._on_death = policy
@@ -211,6 +216,8 @@ class Launcher:
                 print(answer, file=answers)
 
     def _mourn(self, daemon: Daemon) -> None:
+        if daemon.revived and self._on_death != RESTART:
+            return daemon.plan_restart()
         if self._on_death == END:
             self._done = True
             self.failure = f"{self.failure}\n{daemon.ending}".strip()
@@ -220,7 +227,7 @@ class Launcher:
         if self._on_death != RESTART or self._done:
             return
         if daemon.kind == "node" and daemon.chose_to_end:  # It was drained, or told to stop.
-            sidecars = [other for other in self._daemons.values() if other.kind != "gcs"]
+            sidecars = [other for other in self._daemons.values() if other.kind in NODE_DAEMONS]
             self._end(sidecars, signal.SIGTERM)
             self._done |= len(sidecars) == len(self._daemons)
         else:

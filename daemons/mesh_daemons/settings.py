@@ -41,3 +41,10 @@ class PoolSettings(NamedTuple):
     run_directory: str
     cache_directory: str = ""  # For runtime environments; empty for a folder in the run directory.
     memory_threshold: float = 0.95  # The share of memory in use at which a worker is killed.
+
+
+class DashboardSettings(NamedTuple):
+    run_directory: str  # Where it notes its address once it listens; empty for nowhere.
+    gcs_address: str
+    host: str = "127.0.0.1"
+    port: int | None = None  # 0 for any; None for the usual one, or the next that is free.

@@ -9,8 +9,9 @@ import sys
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from mesh import _launch
+from mesh import _dashboard, _launch
 from mesh._cli import options, reach, terminal
 from mesh._cli.options import flag, port_flag
 from mesh._cli.terminal import CommandError
@@ -26,11 +27,31 @@ STOP_TIMEOUT_S = 30.0  # For a launcher to end. Then `mesh stop` fails.
 # Flags of `ray start` that set up parts that a node of mesh does not have.
 _WITHOUT_EFFECT = {"--disable-usage-stats", "--no-redirect-output", "--no-monitor"}
 _WITHOUT_EFFECT_WITH_VALUE = {
-    "--dashboard-agent-grpc-port", "--dashboard-agent-listen-port", "--dashboard-host",
-    "--dashboard-port", "--include-dashboard", "--include-log-monitor", "--log-color",
-    "--log-style", "--max-worker-port", "--metrics-export-port", "--min-worker-port",
+    "--dashboard-agent-grpc-port", "--dashboard-agent-listen-port", "--include-log-monitor",
+    "--log-color", "--log-style", "--max-worker-port", "--metrics-export-port", "--min-worker-port",
     "--plasma-directory", "--runtime-env-agent-port", "--worker-port-list",
 }  # fmt: skip
+_TRUTHS = dict.fromkeys("1 on t true y yes".split(), True) | dict.fromkeys(
+    "0 f false n no off".split(), False
+)
+
+
+class StartCommand(TyperCommand):
+    """Takes `--include-dashboard` bare, or with a value as `ray start` does."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        name, rest, given = "--include-dashboard", [], list(args)
+        while given:
+            argument = given.pop(0)
+            if argument == name and given and not given[0].startswith("-"):
+                argument = f"{name}={given.pop(0)}"
+            if not argument.startswith(f"{name}="):
+                rest.append(argument)
+            elif (value := argument.partition("=")[2].lower()) not in _TRUTHS:
+                raise typer.BadParameter(f"{name} must be true or false, not {value!r}", ctx)
+            elif _TRUTHS[value]:
+                rest.append(name)
+        return super().parse_args(ctx, rest)
 
 
 def start(
@@ -69,6 +90,17 @@ def start(
     database: options.Database = "",
     node_timeout_s: options.NodeTimeout = 30.0,
     link_grace_s: options.LinkGrace = LINK_GRACE_S,
+    include_dashboard: Annotated[
+        bool,
+        flag("--include-dashboard", "On a head, run the dashboard too. May be =true or =false."),
+    ] = False,
+    dashboard_host: Annotated[
+        str, flag("--dashboard-host", "The interface that the dashboard listens on.")
+    ] = _dashboard.HOST,
+    dashboard_port: Annotated[
+        int | None,
+        port_flag("--dashboard-port", f"By default {_dashboard.PORT} or the next free; 0 for any."),
+    ] = None,
     temp_directory: Annotated[str, flag("--temp-dir", "Where to make the run directory.")] = "",
     log_directory: Annotated[
         str, flag("--log-dir", "Keeps the logs after a stop. By default, in the run directory.")
@@ -98,6 +130,12 @@ def start(
         "store": store | common,
         "pool": {"memory_threshold": memory_threshold},
     }
+    if head and include_dashboard:
+        if problem := _dashboard.what_is_missing():
+            raise CommandError(problem)
+        fields["dashboard"] = _dashboard.settings(dashboard_host, dashboard_port)
+    elif include_dashboard:
+        print("mesh: --include-dashboard has an effect only with --head", file=sys.stderr)
     launched = _launch.Launched(temp_directory or None)
     try:
         started = _bring_up(launched, fields, log_level, log_directory, block)
@@ -185,6 +223,10 @@ def _bring_up(
     for kind in _launch.NODE_DAEMONS:
         launched.start(kind, fields[kind], "", log_level, logs)
     status = launched.wait_until_ready("node", "", START_TIMEOUT_S)
+    dashboard = None
+    if "dashboard" in fields:
+        fields["dashboard"]["gcs_address"] = node["gcs_address"]
+        dashboard = _dashboard.start(launched, fields["dashboard"], log_level, logs)
     record = _launch.write_record(launched.run_directory, node["gcs_address"], node["head"])
     launched.ask("keep", record=record, log_directory=logs, outlive_owner=not block)
     return {
@@ -192,6 +234,7 @@ def _bring_up(
         "head": node["head"],
         "address": node["gcs_address"],
         "driver_address": f"mesh://{node['ip']}:{node['port']}",
+        "dashboard": dashboard and f"http://{dashboard}",
         "run_directory": launched.run_directory,
         "logs": logs,
         "pid": launched.pid,
@@ -213,6 +256,9 @@ def _report(started: dict[str, Any], as_json: bool) -> None:
             ("Inspect and stop", "mesh status, mesh doctor, mesh stop"),
         ]
         terminal.print_table((), steps)
+        if started["dashboard"]:  # Outside the table, which would fold the link.
+            address = started["dashboard"].removeprefix("http://")
+            print(f"\nThe dashboard is at {_dashboard.invitation(address, sys.stdout)}")
     sys.stdout.flush()
 
 

@@ -16,12 +16,12 @@ from mesh._core import forking, state
 if TYPE_CHECKING:
     from mesh._core.session import Session
 
-# They tune Ray's insides, or its dashboard and logging, and change no result.
+# They tune Ray's insides, or its logging, and change no result.
 _ACCEPTED = frozenset(
     "_driver_object_store_memory _enable_object_reconstruction _metrics_export_port _node_name "
     "_plasma_directory _redis_max_memory _redis_password _redis_username _skip_env_hook "
-    "_node_ip_address configure_logging dashboard_host dashboard_port include_dashboard "
-    "logging_config logging_format logging_level allow_multiple".split()
+    "_node_ip_address configure_logging logging_config logging_format logging_level "
+    "allow_multiple".split()
 )
 # Refused unless they are left off.
 _LACKING = frozenset(
@@ -35,9 +35,9 @@ _SMALLEST_STORE_BYTES = 1 << 20
 class InitResult(Mapping[str, Any]):
     """Where the driver is connected. As a context manager, it shuts down on leaving."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: "Session", dashboard: str | None = None) -> None:
         context = session.context
-        self.dashboard_url: str | None = None
+        self._session = session
         self.python_version = ".".join(map(str, sys.version_info[:3]))
         self.ray_version = getattr(sys.modules.get("ray"), "__version__", None)
         self.ray_commit = getattr(sys.modules.get("ray"), "__commit__", None)
@@ -47,11 +47,22 @@ class InitResult(Mapping[str, Any]):
             "node_id": context.node.hex(),
             "node_ip_address": context.ip,
             "session_dir": session.run_directory,
-            "webui_url": None,
+            "webui_url": dashboard,
         }
 
+    @property
+    def dashboard_url(self) -> str | None:
+        """The `host:port` of the cluster's dashboard, or None if it has none."""
+        if self.address_info["webui_url"] is None and state.session is self._session:
+            from mesh import _dashboard
+
+            entry = self._session.ask_gcs("kv_get", **_dashboard.ENTRY)
+            self.address_info["webui_url"] = _dashboard.address_in(entry)
+        address: str | None = self.address_info["webui_url"]
+        return address
+
     def __getitem__(self, key: str) -> Any:
-        return self.address_info[key]
+        return self.dashboard_url if key == "webui_url" else self.address_info[key]
 
     def __iter__(self) -> Any:
         return iter(self.address_info)
@@ -86,6 +97,9 @@ def init(
     job_config: Any = None,
     log_to_driver: bool | None = True,
     ignore_reinit_error: bool = False,
+    include_dashboard: bool | None = None,
+    dashboard_host: str | None = None,
+    dashboard_port: int | None = None,
     **keywords: Any,
 ) -> InitResult:
     """Starts a runtime on this machine, or connects to a cluster.
@@ -93,6 +107,7 @@ def init(
     `address` is the GCS's `host:port`, `mesh://host:port` for one node manager's port, "auto" for
     the cluster that was started on this machine, or "local" for a new runtime. Without it,
     MESH_ADDRESS decides; then a cluster that was started here; and then a new runtime is started.
+    With `include_dashboard`, a new runtime has a dashboard, and its login link is printed.
     """
     _check_keywords(keywords)
     if job_config is not None:
@@ -112,7 +127,7 @@ def init(
                 "Maybe you called init twice by accident? Call shutdown first, or pass "
                 "ignore_reinit_error=True. (A first `.remote()`, `get` or `put` starts mesh.)"
             )
-        launched, address = None, _choose_address(address)
+        launched, dashboard, address = None, None, _choose_address(address)
         if address is None:
             launched = _launch_local(node, object_store_memory, object_spilling_directory, keywords)
         else:
@@ -120,6 +135,8 @@ def init(
         try:
             from mesh._core.joining import join
 
+            if launched and include_dashboard:
+                dashboard = _start_dashboard(launched, dashboard_host, dashboard_port)
             session = join(launched or address or "", namespace, runtime_env)
         except BaseException:
             if launched is not None:
@@ -131,7 +148,7 @@ def init(
         forking.watch_for_forks()
         atexit.unregister(shutdown)
         atexit.register(shutdown)
-        return InitResult(session)
+        return InitResult(session, dashboard)
 
 
 def _check_keywords(keywords: dict[str, Any]) -> None:
@@ -201,6 +218,19 @@ def _launch_local(
         threshold = threshold or os.environ.get("RAY_memory_usage_threshold")  # noqa: SIM112
     pool = {} if threshold is None else {"memory_threshold": float(threshold)}
     return _launch.launch_local(node, store, pool, keywords.get("_temp_dir"))
+
+
+def _start_dashboard(launched: _launch.Launched, host: str | None, port: int | None) -> str:
+    from mesh import _dashboard
+
+    try:
+        address = _dashboard.start(launched, _dashboard.settings(host, port))
+    except ConnectionError as error:
+        raise RuntimeError(f"mesh could not start: {error}") from None
+    print(
+        f"mesh: the dashboard is at {_dashboard.invitation(address, sys.stderr)}", file=sys.stderr
+    )
+    return address
 
 
 def _spill_directory_in(config: str) -> str:

@@ -1,6 +1,8 @@
-"""The cluster's secret, and the CURVE keys that it derives."""
+"""The cluster's secret, and what it derives: the CURVE keys and the dashboard's tokens."""
 
 import hashlib
+import hmac
+import math
 import os
 import secrets
 import tempfile
@@ -48,6 +50,28 @@ def _write_new_secret(path: Path) -> None:
             os.link(draft.name, path)
         except FileExistsError:
             return  # Another process was first, and its secret stands.
+
+
+def dashboard_token(secret: str) -> str:
+    """Opens every route of the dashboard. The secret cannot be worked out from it."""
+    return _sign(secret, "dashboard")
+
+
+def dashboard_pass(secret: str, expiry: float = math.inf) -> str:
+    """A token that may only read, until a time in seconds since the epoch."""
+    claim = f"read.{expiry:.0f}"
+    return f"{claim}.{_sign(secret, claim)}"
+
+
+def pass_expiry(secret: str, shown: str) -> float | None:
+    """When a pass ends, or None if it was not made from this secret."""
+    claim, _, signature = shown.rpartition(".")
+    genuine = hmac.compare_digest(signature.encode(), _sign(secret, claim).encode())
+    return float(claim.removeprefix("read.")) if genuine and claim.startswith("read.") else None
+
+
+def _sign(secret: str, claim: str) -> str:
+    return hmac.new(secret.encode(), claim.encode(), "sha256").hexdigest()
 
 
 class Keys:

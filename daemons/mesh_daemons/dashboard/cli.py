@@ -1,0 +1,98 @@
+"""The `mesh-dashboard` command."""
+
+import http.client
+import importlib
+from typing import Annotated
+
+import typer
+
+from mesh import _dashboard
+from mesh._cli import options, reach, terminal
+from mesh._cli.options import flag, port_flag
+from mesh._cli.terminal import CommandError
+from mesh._wire import addresses
+from mesh._wire.keys import dashboard_pass, dashboard_token, load_secret
+from mesh_daemons.settings import DashboardSettings
+from mesh_daemons.shell import cli, log
+
+app = terminal.new_app("The cluster's web page, its metrics, and its routes for submitting jobs.")
+Host = Annotated[str, flag("--host", "The interface to listen on.", "MESH_DASHBOARD_HOST")]
+Port = Annotated[int, port_flag("--port", "The dashboard's port.", "MESH_DASHBOARD_PORT")]
+
+
+@app.command()
+def run(
+    address: options.Address = "",
+    host: Host = _dashboard.HOST,
+    port: Port = _dashboard.PORT,
+    log_level: options.LogLevel = options.Level.info,
+    log_file: cli.LogFile = "",
+) -> None:
+    """Run the dashboard in the foreground. It may start before the cluster does."""
+    if problem := _dashboard.what_is_missing():
+        raise CommandError(problem)
+    gcs_address = reach.gcs(address).address
+    addresses.endpoint(gcs_address)  # Refuses what is not an address.
+    log.configure("dashboard", log_level, log_file)
+    daemon = importlib.import_module("mesh_daemons.dashboard.daemon")
+    raise typer.Exit(daemon.run(DashboardSettings("", gcs_address, host, port)))
+
+
+@app.command()
+def link(
+    address: options.Address = "",
+    url: Annotated[
+        str,
+        flag(
+            "--url",
+            "Where your browser reaches the dashboard. By default, where it listens.",
+            "MESH_DASHBOARD_URL",
+        ),
+    ] = "",
+) -> None:
+    """Print a link that logs a browser in, to look but not to act, for a week."""
+    if not url:
+        url = _dashboard.address_in(reach.gcs(address).ask("kv_get", **_dashboard.ENTRY)) or ""
+    if not url:
+        raise CommandError(
+            "this cluster has no dashboard: start one with `mesh-dashboard run`, or give "
+            "--include-dashboard to `mesh start --head`"
+        )
+    print(_dashboard.login_link(url.strip()))
+
+
+@app.command()
+def token(
+    read_only: Annotated[
+        bool, flag("--read-only", "One that cannot submit or stop jobs, as for Prometheus.")
+    ] = False,
+) -> None:
+    """Print the token that tools send as `Authorization: Bearer TOKEN`."""
+    secret = load_secret()
+    print(dashboard_pass(secret) if read_only else dashboard_token(secret))
+
+
+@app.command()
+def health(
+    host: Host = _dashboard.HOST, port: Port = _dashboard.PORT, as_json: options.Json = False
+) -> None:
+    """Exit with 0 if the dashboard on this machine answers, or else with 1 and the reason."""
+    host = _dashboard.HOST if host == "0.0.0.0" else host
+    connection = http.client.HTTPConnection(host, port, timeout=cli.HEALTH_TIMEOUT_S)
+    try:
+        connection.request("GET", "/healthz")
+        status = connection.getresponse().status
+        problem = "" if status == 200 else f"{host}:{port} answered with status {status}"
+    except (OSError, http.client.HTTPException) as error:
+        problem = f"no dashboard answers at {host}:{port} ({error})"
+    finally:
+        connection.close()
+    if as_json:
+        terminal.print_json({"healthy": not problem, "problem": problem})
+    else:
+        print(f"unhealthy: {problem}" if problem else "healthy")
+    raise typer.Exit(int(bool(problem)))
+
+
+def main() -> None:
+    terminal.run(app, "mesh-dashboard")

@@ -1,0 +1,106 @@
+"""The dashboard's process: its port, its web server, and its entry in the GCS."""
+
+import errno
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+
+import uvicorn
+
+from mesh import _dashboard
+from mesh._wire import addresses, ids
+from mesh._wire.client import Client, RequestError
+from mesh._wire.keys import load_secret
+from mesh_daemons.dashboard import app
+from mesh_daemons.dashboard.context import Context
+from mesh_daemons.settings import DashboardSettings
+from mesh_daemons.shell import log
+
+PORTS_TRIED = 50  # From the usual one upwards, if none was asked for. Then the start fails.
+MOST_CONNECTIONS = 500  # Beyond this, a request is answered with 503.
+STOP_GRACE_S = 1  # For open requests, after SIGTERM.
+ANNOUNCE_S = 30.0  # A GCS that has lost its state learns the address again within this time.
+
+
+def run(settings: DashboardSettings) -> int:
+    try:
+        context = Context(settings.gcs_address, load_secret())
+        listener = _listen(settings.host, settings.port)
+    except OSError as error:
+        print(f"mesh-dashboard: {error}", file=sys.stderr, flush=True)
+        return 1
+    config = uvicorn.Config(
+        app.build(context),
+        access_log=False,
+        log_config=None,
+        server_header=False,
+        proxy_headers=False,
+        limit_concurrency=MOST_CONNECTIONS,
+        timeout_graceful_shutdown=STOP_GRACE_S,
+    )
+    config.load()
+    logging.getLogger("uvicorn").addHandler(_IntoLog(logging.WARNING))
+    server = uvicorn.Server(config)
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again once it has stopped.
+        signal.signal(number, server.handle_exit)
+    address = _address_of(listener)
+    threading.Thread(target=_announce, args=(settings, address), daemon=True).start()
+    log.info("started", url=f"http://{address}")
+    server.run([listener])
+    log.info("stopped", cause="it was told to stop")
+    return 0
+
+
+def _listen(host: str, port: int | None) -> socket.socket:
+    first = _dashboard.PORT if port is None else port
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for each in range(first, first + (PORTS_TRIED if port is None else 1)):
+        try:
+            return socket.create_server((host, each), family=family)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise OSError(f"cannot listen on {host}:{each}: {error.strerror}") from None
+    raise OSError(
+        f"cannot listen on {host}:{first}: the port is taken by another program. Choose another, "
+        "or 0 for any free one."
+    )
+
+
+def _address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if host in ("0.0.0.0", "::"):
+        host = addresses.own_ip()
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _announce(settings: DashboardSettings, address: str) -> None:
+    """Tells the GCS, and then whoever started this daemon, where it listens."""
+    record = json.dumps({"version": _dashboard.RECORD_VERSION, "address": address}).encode()
+    note = settings.run_directory and os.path.join(settings.run_directory, _dashboard.NOTE)
+    while True:
+        try:
+            with Client(settings.gcs_address) as gcs:
+                to = b"" if gcs.peer == ids.GCS else ids.GCS
+                if gcs.request("kv_get", to, **_dashboard.ENTRY) != record:
+                    gcs.request("kv_put", to, **_dashboard.ENTRY, value=record)
+        except (ConnectionError, RequestError) as error:
+            log.warning("cannot reach the GCS", cause=str(error))
+            time.sleep(1)
+            continue
+        if note:
+            with open(f"{note}.new", "w") as draft:
+                draft.write(address)
+            os.rename(draft.name, note)
+            note = ""
+        time.sleep(ANNOUNCE_S)
+
+
+class _IntoLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        write = log.error if record.levelno >= logging.ERROR else log.warning
+        write(record.getMessage().strip(), exc_info=record.exc_info)

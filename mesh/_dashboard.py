@@ -1,0 +1,85 @@
+"""Starting a cluster's dashboard, finding it, and logging in to it."""
+
+import importlib.util
+import json
+import os
+import sys
+import time
+from typing import Any, TextIO
+
+from mesh._launch import Launched
+from mesh._wire.keys import dashboard_pass, load_secret
+
+HOST, PORT = "127.0.0.1", 8265
+LOGIN_S = 7 * 24 * 3600  # A browser's login lasts this long. Then the page asks for a new one.
+START_TIMEOUT_S = 60.0  # For a dashboard that neither listens nor dies. Then TimeoutError.
+
+ENTRY: dict[str, Any] = {"namespace": "dashboard", "key": b"address"}  # In the GCS, as JSON.
+RECORD_VERSION = 1
+NOTE = "dashboard.address"  # In the run directory, once the dashboard listens.
+
+_NEEDED = ("prometheus_client", "starlette", "uvicorn", "websockets")
+
+
+def what_is_missing() -> str:
+    """Why the dashboard cannot run with this Python, or "" if it can."""
+    if not (missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]):
+        return ""
+    return (
+        f"the dashboard needs mesh's 'dashboard' extra, which is not installed (there is no "
+        f"{', '.join(missing)}). In mesh's checkout, run: pip install '.[dashboard]'"
+    )
+
+
+def settings(host: str | None, port: int | None) -> dict[str, Any]:
+    """Checks `dashboard_host` and `dashboard_port`, and returns them as the daemon's fields."""
+    if host is not None and not isinstance(host, str):
+        raise TypeError(f"dashboard_host must be a name or an IP address, not {host!r}.")
+    if port is not None and not (type(port) is int and 0 <= port < 65536):
+        raise ValueError(f"dashboard_port must be a number from 0 to 65535, not {port!r}.")
+    if problem := what_is_missing():
+        raise ModuleNotFoundError(problem)
+    return {"host": host or HOST, "port": port}
+
+
+def start(
+    launched: Launched, fields: dict[str, Any], log_level: str = "warning", log_directory: str = ""
+) -> str:
+    """Returns the dashboard's `host:port` once it listens. Raises ConnectionError if it cannot."""
+    load_secret(create=True)
+    fields = {"gcs_address": launched.gcs_address, **fields}
+    launched.start("dashboard", fields, "", log_level, log_directory)
+    note = os.path.join(launched.run_directory, NOTE)
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while not os.path.exists(note):
+        pid, ending = launched.ask("states", names=["/dashboard"])[0]
+        if not pid:
+            raise ConnectionError(ending)
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"after {START_TIMEOUT_S:g} s, mesh-dashboard does not answer")
+        time.sleep(0.02)
+    with open(note) as file:
+        address = file.read()
+    fields["port"] = int(address.rpartition(":")[2])  # A restart keeps the port.
+    launched.start("dashboard", fields, "", log_level, log_directory)
+    launched.ask("revive", name="/dashboard")
+    return address
+
+
+def address_in(entry: bytes | None) -> str | None:
+    """The `host:port` in the GCS's entry, if there is one that this version can read."""
+    record = json.loads(entry or b"{}")
+    return str(record["address"]) if record.get("version") == RECORD_VERSION else None
+
+
+def invitation(address: str, output: TextIO) -> str:
+    """A login link for a person at a terminal or notebook. What may be a log gets no pass."""
+    if output.isatty() or "ipykernel" in sys.modules:
+        return login_link(address)
+    return f"http://{address} (`mesh-dashboard link` prints a link that logs you in)"
+
+
+def login_link(address: str) -> str:
+    """The pass is in the fragment, which a browser sends to no server and no proxy."""
+    url = address if "://" in address else f"http://{address}"
+    return f"{url.rstrip('/')}/#login={dashboard_pass(load_secret(), time.time() + LOGIN_S)}"
