@@ -53,7 +53,7 @@ __all__ = [
 def _look_up(name: str) -> Any:
     if name == "HTTPOptions":
         return import_module(f"{__name__}.config").HTTPOptions
-    if name in ("config", "schema"):
+    if name in ("config", "metrics", "schema"):
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -2,16 +2,19 @@
 
 import asyncio
 import json
+from time import monotonic
 from typing import Any
 
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from mesh._lowlevel import on_ready
+from mesh._metrics import before_each_report
 from mesh.serve import _responses
 from mesh.serve._call import Call, Kind
 from mesh.serve._home import Home
 from mesh.serve._limits import CONNECTIONS, HELD_BODY_BYTES, WINDOW_BYTES
 from mesh.serve._logs import logger
+from mesh.serve._meters import RouteMeter, collect_proxy
 from mesh.serve._relay import Client, RefusedError, relay
 from mesh.serve._specs import DeploymentID, WholeResponse
 
@@ -36,19 +39,23 @@ class Gateway:
         self._timeout_s: float | None = options["request_timeout_s"]
         self._max_body_bytes: int = options["max_body_bytes"]
         self._routes: dict[str, DeploymentID] = {}
-        self._prefixes: list[tuple[str, str, DeploymentID]] = []  # The longest first.
+        self._prefixes: list[tuple[str, str, DeploymentID, RouteMeter]] = []  # The longest first.
+        self._unrouted = RouteMeter("", "")
         self._held_bytes = 0
         self._trust_forwarder = ProxyHeadersMiddleware(_do_nothing)
         self.draining = False
+        before_each_report(collect_proxy)
 
     def set_routes(self, routes: dict[str, DeploymentID]) -> None:
         self._routes = routes
         stems = sorted(((p.rstrip("/"), each) for p, each in routes.items()), reverse=True)
-        self._prefixes = [(stem, f"{stem}/", each) for stem, each in stems]
+        self._prefixes = [
+            (stem, f"{stem}/", each, RouteMeter(each.app_name, stem or "/")) for stem, each in stems
+        ]
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         connection = scope.pop("state")["connection"]
-        client = Client(receive, send, scope["type"] == "http")
+        client, began = Client(receive, send, scope["type"] == "http", self._unrouted), monotonic()
         task = asyncio.current_task()
         assert task is not None
         timer = None
@@ -72,6 +79,7 @@ class Gateway:
             connection.handler = None
             if timer is not None:
                 timer.cancel()
+        client.meter.record(client.status if response is None else response[0], began)
         if response is None:
             return
         if not client.answering:
@@ -91,8 +99,9 @@ class Gateway:
         path = self._path_below_root(scope) if self._root_path else scope["path"]
         if path in ("/-/healthz", "/-/routes"):
             return self._about(path)
-        for stem, below, deployment in self._prefixes:
+        for stem, below, deployment, meter in self._prefixes:
             if path.startswith(below) or path == stem:
+                client.meter = meter
                 scope["root_path"], scope["asgi"] = self._root_path + stem, _ASGI
                 return await self._forward(deployment, scope, client)
         raise RefusedError(404, f"Path {path!r} not found. /-/routes lists the routes.")

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from mesh.serve._limits import STALLED_CLIENT_S
+from mesh.serve._meters import RouteMeter
 from mesh.serve._protocol import Cork
 from mesh.serve._specs import Message
 
@@ -21,12 +22,13 @@ class RefusedError(Exception):
 class Client:
     """One request's way to and from its client."""
 
-    __slots__ = ("_receive", "_send", "answering", "is_http", "request_id")
+    __slots__ = ("_receive", "_send", "answering", "is_http", "meter", "request_id", "status")
 
-    def __init__(self, receive: Any, send: Any, is_http: bool) -> None:
+    def __init__(self, receive: Any, send: Any, is_http: bool, meter: RouteMeter) -> None:
         self._receive, self._send, self.is_http = receive, send, is_http
         self.request_id = b""
         self.answering = False
+        self.meter, self.status = meter, 101  # Any answer but a WebSocket's acceptance sets it.
 
     async def receive(self) -> Message:
         """The next piece of the request's body, or the next WebSocket event."""
@@ -55,6 +57,7 @@ class Client:
 
     async def forward(self, message: Message) -> None:
         if message["type"] == "http.response.start":
+            self.status = int(message["status"])
             message["headers"] = [*message.get("headers", ()), (b"x-request-id", self.request_id)]
         if not self.is_http and message["type"].startswith("http."):
             message["type"] = f"websocket.{message['type']}"

@@ -17,6 +17,7 @@ from mesh.serve import _home, _ingress, _logs, _packing, _responses, context, mu
 from mesh.serve._exchange import Exchange
 from mesh.serve._limits import POLL_S, STALLED_CLIENT_S, SYNC_THREADS
 from mesh.serve._logs import logger
+from mesh.serve._meters import ReplicaMeter
 from mesh.serve._request import RequestContext, current_request
 from mesh.serve._servable import Servable
 from mesh.serve._slots import Slots
@@ -26,10 +27,12 @@ from mesh.serve._threads import Threads
 QUIET_S = 0.25  # A draining replica stops when it has been idle for this long.
 DRAIN_POLL_S = 0.02
 _CLIENT_LEFT = 499  # The status that is logged for it.
+_FAILURES = frozenset({"ERROR", *range(500, 600)})
 _GENERATORS = (GeneratorType, AsyncGeneratorType)
 
 
 class Replica:
+    _meter: ReplicaMeter
     _servable: Servable
     _spec: DeploymentSpec
 
@@ -105,7 +108,8 @@ class Replica:
         name, request_id, model_id, patience_s, waited_s = header
         if not (self._slots.take() or await self._slots.wait(patience_s, waited_s)):
             return self._refusal()
-        current_request.set(request := RequestContext(request_id, model_id))
+        request = RequestContext(request_id, model_id, scope["root_path"] or "/")
+        current_request.set(request)
         scope["mesh.body"] = body
         scope["state"] = self._lifespan.state.copy() if self._lifespan else {}
         exchange, app, began = Exchange(body), self._app or self._plain_app(), monotonic()
@@ -162,8 +166,10 @@ class Replica:
 
     def _end(self, verb: str, subject: str, outcome: object, began: float) -> None:
         self._slots.release()
+        self._meter.record(elapsed_ms := (self._slots.freed_at - began) * 1000)
+        if outcome in _FAILURES:
+            self._meter.errors += 1
         if self._logs_access:
-            elapsed_ms = (monotonic() - began) * 1000
             logger.info("%s %s %s %.1fms", verb, repr(subject)[1:-1], outcome, elapsed_ms)
 
     def _end_http(self, scope: dict[str, Any], status: int, began: float) -> None:
@@ -187,6 +193,7 @@ class Replica:
         self, spec: DeploymentSpec, place: context.ReplicaContext, controller: Any
     ) -> None:
         context._current = place
+        self._meter = ReplicaMeter(spec.id, lambda: self._slots.used)
         os.environ["MESH_SERVE_LEGACY_HANDLES"] = str(int(spec.legacy_handles))
         sys.path.extend(path for path in spec.import_paths if path not in sys.path)
         self._logs_access = _logs.configure(self._name, spec.logging)

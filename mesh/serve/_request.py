@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 
 
 class RequestContext:
-    __slots__ = ("calls", "id", "model_id")
+    __slots__ = ("calls", "id", "model_id", "route")
 
-    def __init__(self, id: str, model_id: str) -> None:
-        self.id, self.model_id = id, model_id
+    def __init__(self, id: str, model_id: str, route: str = "") -> None:
+        self.id, self.model_id, self.route = id, model_id, route
         self.calls: set[Call] = set()  # Those made through handles, until they end.
 
     def cancel_calls(self) -> None:

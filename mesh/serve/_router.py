@@ -100,6 +100,9 @@ class Router:
     def has_replicas(self) -> bool:
         return any(target.shut_until < math.inf for target in self._targets)
 
+    def queued(self) -> int:
+        return len(self._queue)
+
     def measure_load(self) -> float:
         """The mean number of requests since the last time of asking."""
         now = self._count(0)
