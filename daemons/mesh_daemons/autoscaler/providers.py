@@ -12,9 +12,8 @@ import importlib
 import json
 from typing import NamedTuple, Protocol
 
+from mesh._wire.scaling import GROUP_LABEL, INSTANCE_LABEL
 from mesh_daemons.autoscaler.config import Config, NodeGroup
-
-INSTANCE_LABEL, GROUP_LABEL = "mesh/instance", "mesh/group"
 
 
 class ProviderError(Exception):
@@ -64,8 +63,7 @@ class Provider(Protocol):
     def survey(self) -> dict[str, Sighting] | None:
         """This cluster's instances by name, from when `start` returns; None if it cannot tell.
 
-        Names that the autoscaler could not have given are ignored. Others that it has no record
-        of are adopted if their node joins, and else stopped.
+        Names that this cluster's autoscaler did not give are left alone, unless their node joins.
         """
 
 

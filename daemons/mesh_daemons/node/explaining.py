@@ -3,7 +3,8 @@
 from typing import Any
 
 from mesh._wire import ids
-from mesh._wire.demand import slots
+from mesh._wire.demand import Demand, slots
+from mesh._wire.scaling import COMING, MAXIMUM, TROUBLE
 from mesh._wire.tasks import CREATION, FAILED
 from mesh._wire.values import Fault
 from mesh_daemons import shortage
@@ -19,6 +20,7 @@ from mesh_daemons.node.workers import Worker
 
 TELL_AFTER_S = 2.0  # A hopeless wait of this length is reported to its driver, once.
 DEADLOCK_AFTER_S = 10.0  # At the limit of processes with all blocked, a task is failed.
+OUTLOOK_REMEMBERED_S = 60.0  # After the last such wait. Then a driver may be told of it again.
 MOST_STEPS = 10_000  # Of one chain, at one node.
 STEPS_SHOWN = 12
 
@@ -36,6 +38,7 @@ class Explaining:
         self._parts, self._post, self._membership = parts, parts.post, membership
         self._told_blocked: dict[Worker, float] = {}
         self._told_gcs_down: set[bytes] = set()
+        self._told_outlooks: dict[tuple[bytes, Demand, int], float] = {}  # When each last held.
         self._looked_at = 0.0
 
     def why(self, subject: str, at_runner: bool = False) -> dict[str, Any]:
@@ -150,6 +153,10 @@ class Explaining:
         able = [load for info, load in nodes if shortage.is_large_enough(demand, info, load)]
         if not able and demand.group:
             return Reason(text, demand.group, ids.GCS, hopeless=True)
+        if (outlook := parts.offers.outlooks.get(demand)) is not None:
+            if not able and outlook.kind in (COMING, TROUBLE, MAXIMUM):
+                text = f"{start}, which no node has yet."
+            text = f"{text} {outlook.text}"
         if not any(slots(demand.shape, load.spare) and not load.closed for load in able):
             return Reason(text, hopeless=True)
         blocker = self._sole_blocker(queue) if len(able) == 1 else None
@@ -186,17 +193,31 @@ class Explaining:
             self._report_gcs_down()
 
     def _report_hopeless_queues(self) -> None:
+        now, told = self._post.now, self._told_outlooks
+        for stale in [key for key, at in told.items() if now - at > OUTLOOK_REMEMBERED_S]:
+            del told[stale]
         for queue in list(self._parts.queues.waiting):
-            waited_s = self._post.now - queue.since
+            waited_s = now - queue.since
             if queue.stall == scheduler.HARD and waited_s > DEADLOCK_AFTER_S:
                 self._break_deadlock(queue)
             elsewhere = queue.guest and queue.stall != scheduler.HARD  # Its home reports it.
-            if not queue.count or elsewhere or queue.told or waited_s < TELL_AFTER_S:
+            if not queue.count or elsewhere:
+                continue
+            outlook = self._parts.offers.outlooks.get(queue.demand)
+            key = (queue.job, queue.demand, outlook.kind) if outlook else None
+            if key in told:
+                told[key] = now
+            is_news = outlook is not None and key not in told
+            # That nodes cannot be had is worth a word even if the queue moves without them.
+            urgent = is_news and outlook is not None and outlook.kind == TROUBLE
+            if not urgent and ((queue.told and not is_news) or waited_s < TELL_AFTER_S):
                 continue
             reason = self._in_queue(queue, queue.first().plan.title)
             # The GCS reports a group that cannot be placed; a task that merely queues is normal.
-            if reason.hopeless and not reason.subject:
+            if (reason.hopeless and not reason.subject) or (urgent and not queue.stall):
                 queue.told = True
+                if key is not None:
+                    told[key] = now
                 more = f" ({queue.count - 1:,} more wait with it.)" if queue.count > 1 else ""
                 self._post.tell_driver(queue.job, reason.text + more)
 

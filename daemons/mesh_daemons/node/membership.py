@@ -8,6 +8,7 @@ from mesh._wire.directory import Drain, Evicted, Heartbeat, Join, Leave, Load, N
 from mesh._wire.events import SHELL, Stop
 from mesh._wire.limits import UNITS
 from mesh._wire.pool import PoolReport
+from mesh._wire.scaling import DRAINING, Retire
 from mesh._wire.store import StoreReport
 from mesh_daemons.node.parts import Parts
 from mesh_daemons.settings import NodeSettings
@@ -32,6 +33,7 @@ class Membership:
         self._sent: Load | None = None
         self._sent_at = 0.0
         self._draining: tuple[str, float] | None = None
+        self._used_at = 0.0  # The last tick at which it was not idle.
 
     def on_store_report(self, _: bytes, report: StoreReport) -> None:
         self.store, self._heard_at["store"] = report, self._post.now
@@ -124,11 +126,13 @@ class Membership:
         self._ticked_at = now
         if not self.measured:
             return
+        if not self.is_idle():
+            self._used_at = now
         stalled = [name for name, at in self._heard_at.items() if now - at > STALLED_S]
         scheduler.closed = f"its {stalled[0]} has stalled" if stalled else ""
         if self._draining is not None:
             reason, deadline = self._draining
-            scheduler.closed = f"it is draining ({reason})"
+            scheduler.closed = f"{DRAINING} ({reason})"
             self._parts.fetching.evacuate()
             if now >= deadline or (self.is_idle() and not self._parts.objects.copies):
                 self.leave(f"it was drained ({reason})", again=False)
@@ -138,6 +142,12 @@ class Membership:
     def on_drain(self, _: bytes, drain: Drain) -> None:
         self._draining = (drain.reason, self._post.now + (drain.deadline_s or math.inf))
         self.tick()
+
+    def on_retire(self, sender: bytes, retire: Retire) -> None:
+        """Only the node knows of work that has just come, or that fell between two heartbeats."""
+        unused_s = self._post.now - max(self._used_at, self._parts.scheduler.progress_at)
+        if self._draining is None and self.is_idle() and unused_s >= retire.idle_s:
+            self.on_drain(sender, Drain("the autoscaler found it idle", 0.0))
 
     def on_evicted(self, _: bytes, evicted: Evicted) -> None:
         reason = f"the GCS turned this node away: {evicted.reason}"

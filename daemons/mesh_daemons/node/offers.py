@@ -3,6 +3,7 @@
 from mesh._wire import ids
 from mesh._wire.demand import Demand
 from mesh._wire.directory import FindNodes, Load, NodeInfo, Offer
+from mesh._wire.scaling import Outlook, Outlooks
 from mesh_daemons.node.cluster import Cluster
 from mesh_daemons.node.post import Post
 from mesh_daemons.shortage import is_large_enough
@@ -25,6 +26,7 @@ class Offers:
         self._samples: dict[Demand, Sample] = {}
         # The `free` of each is corrected for what this node has sent there since.
         self.loads: dict[bytes, Load] = {}
+        self.outlooks: dict[Demand, Outlook] = {}  # Empty in a cluster without an autoscaler.
 
     def nodes(self, demand: Demand, waited_s: float) -> list[bytes] | None:
         """The reachable nodes that are large enough, or None until the GCS has answered."""
@@ -52,6 +54,9 @@ class Offers:
             if info.node not in self._cluster.dead:
                 self._cluster.learn(info)
                 self.loads[info.node] = load
+
+    def on_outlooks(self, _: bytes, news: Outlooks) -> None:
+        self.outlooks = dict(news.entries)
 
     def evidence(self, demand: Demand) -> tuple[list[tuple[NodeInfo, Load]], int] | None:
         """Nodes with which to explain a wait, and the size of the cluster."""

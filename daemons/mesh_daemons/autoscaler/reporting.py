@@ -1,0 +1,127 @@
+"""The autoscaler's decisions in words, for `mesh.why` and `mesh status`."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from mesh._wire import scaling
+from mesh._wire.demand import Demand, describe
+from mesh._wire.directory import NodeInfo
+from mesh._wire.scaling import Outlook
+from mesh_daemons import shortage
+from mesh_daemons.autoscaler import instances as states
+from mesh_daemons.autoscaler.config import Policy
+from mesh_daemons.autoscaler.instances import Instances
+from mesh_daemons.autoscaler.planning import ASKED, HERE, NEW, Verdict
+
+GROUPS_NAMED = 5
+
+
+class Reporting:
+    def __init__(
+        self, policy: Policy, templates: Mapping[str, NodeInfo], instances: Instances
+    ) -> None:
+        self._policy, self._templates, self._instances = policy, templates, instances
+
+    def outlook(self, verdict: Verdict) -> Outlook | None:
+        """None if the nodes that are here will do."""
+        setbacks = self._instances.setbacks
+        awaited = Counter(room.group for room in verdict.rooms if room.stage != HERE)
+        coming = Counter(
+            room.group
+            for room in verdict.rooms
+            if room.stage == ASKED or (room.stage == NEW and room.group not in setbacks)
+        )
+        # An instance that has just failed may be all that keeps its group at the maximum.
+        failing = [n for n in setbacks if n in awaited or (verdict.unmet and n in verdict.able)]
+        said = [(scaling.TROUBLE, self._setback(name)) for name in failing]
+        if coming:
+            said.append((scaling.COMING, self._coming(coming)))
+        if verdict.unmet and not verdict.able:
+            said.append((scaling.NEVER, self._never()))
+        elif verdict.unmet and not failing:
+            said.append((scaling.MAXIMUM, self._maximum(verdict.able)))
+        return Outlook(said[0][0], " ".join(text for _, text in said)) if said else None
+
+    def _setback(self, group: str) -> str:
+        cause = self._instances.setbacks[group].cause.rstrip(".")
+        return f"The autoscaler could not add a node to group {group} ({cause}), and keeps trying."
+
+    def _coming(self, coming: Counter[str]) -> str:
+        count = coming.total()
+        start = "A node is on its way" if count == 1 else f"{count} nodes are on their way"
+        groups = " and ".join(f"{n} of group {name}" for name, n in coming.items())
+        notes = (
+            f" Of {each.name}, its provider says: {each.note.rstrip('.')}."
+            for each in self._instances.table.values()
+            if each.state == states.STARTING and each.group in coming and each.note
+        )
+        return f"{start}: the autoscaler is starting {groups}.{next(notes, '')}"
+
+    def _never(self) -> str:
+        offers = [
+            f"{name} has {describe(sorted(self._offered(name).items()))}"
+            + "".join(f", {key}={value}" for key, value in group.labels.items())
+            for name, group in list(self._policy.groups.items())[:GROUPS_NAMED]
+        ]
+        return f"No group of the autoscaler could ever fit it: a node of {'; of '.join(offers)}."
+
+    def _offered(self, group: str) -> dict[str, int]:
+        resources = self._templates[group].resources
+        return {name: n for name, n in resources.items() if name != "object_store_memory"}
+
+    def _maximum(self, able: list[str]) -> str:
+        policy = self._policy
+        limits = [f"{policy.groups[name].max_nodes} for group {name}" for name in able]
+        if policy.max_nodes < sum(group.max_nodes for group in policy.groups.values()):
+            limits.append(f"{policy.max_nodes} in all")
+        return (
+            "More nodes for it would pass the autoscaler's maximum: "
+            f"max_nodes is {', '.join(limits)}."
+        )
+
+    def status(self, requests: Mapping[Demand, Verdict], problems: list[str]) -> dict[str, Any]:
+        instances, now = self._instances, self._instances.now
+        counts = Counter((each.group, each.state) for each in instances.table.values())
+        groups = [
+            {
+                "group": name,
+                "min_nodes": group.min_nodes,
+                "max_nodes": group.max_nodes,
+                "running": counts[name, states.RUNNING],
+                "starting": sum(counts[name, state] for state in states.AWAITED),
+                "leaving": counts[name, states.DRAINING] + counts[name, states.STOPPING],
+                "each": describe(sorted(self._offered(name).items())),
+            }
+            for name, group in self._policy.groups.items()
+        ]
+        rows = [
+            {
+                "instance": each.name,
+                "group": each.group,
+                "state": each.state,
+                "for_s": math.floor(now - each.since),
+                "node": each.node[0].node.hex() if each.node else "",
+                "note": each.note,
+            }
+            for each in instances.table.values()
+        ]
+        return {"groups": groups, "instances": rows, "problems": problems + self._faults(requests)}
+
+    def _faults(self, requests: Mapping[Demand, Verdict]) -> list[str]:
+        instances, faults = self._instances, []
+        for name, setback in instances.setbacks.items():
+            wait_s = math.ceil(setback.retry_at - instances.now)
+            pause = f" The next try is in {wait_s} s, if one is still needed." * (wait_s > 0)
+            faults.append(f"{self._setback(name)} Failures in a row: {setback.count}.{pause}")
+        faults += [
+            f"{each.name} could not be stopped, and may still cost money: {each.stop_error}"
+            for each in instances.table.values()
+            if each.stop_error
+        ]
+        return faults + [
+            f"request_resources asks for {shortage.needs(demand)}. {outlook.text}"
+            for demand, verdict in requests.items()
+            if verdict.unmet and (outlook := self.outlook(verdict))
+        ]

@@ -1,0 +1,138 @@
+"""The autoscaler's desk at the GCS: its lease, its ledger, and its word to those who wait."""
+
+import math
+from typing import Any
+
+from mesh._wire import scaling as wire
+from mesh._wire.codec import MalformedError, pack, unpack
+from mesh._wire.demand import Demand, to_amounts
+from mesh._wire.directory import Evicted, NodeInfo
+from mesh_daemons.gcs.desk import Desk
+from mesh_daemons.gcs.groups import Groups
+from mesh_daemons.gcs.nodes import Nodes
+from mesh_daemons.shell.machine import Handler, RefusalError
+
+_ABSENT = wire.Outlook(wire.ABSENT, "The autoscaler is not running, so no node is being added.")
+_SPREAD_EVERY_S = 1.0  # Besides with each report.
+
+
+class Scaling:
+    def __init__(self, desk: Desk, nodes: Nodes, groups: Groups) -> None:
+        self._desk, self._nodes, self._groups = desk, nodes, groups
+        stored = desk.restore("scaling")
+        fresh = {"holder": b"", "term": 0, "ledger": b"", "barred": ()}
+        self._record: dict[str, Any] = stored.get(b"autoscaler", fresh)
+        self._requested = _read_requests(stored.get(b"requested", {}).get("bundles", ()))
+        self._heard_at = self._spread_at = desk.now
+        self._outlooks: dict[Demand, wire.Outlook] = {}
+        self._status: dict[str, Any] = {"groups": (), "instances": (), "problems": ()}
+        self._sent: dict[bytes, wire.Outlooks] = {}
+        self.handlers: dict[type, Handler] = {
+            wire.Report: self._on_report,
+            wire.Resign: self._on_resign,
+        }
+        self.verbs = {"autoscaler": self._describe, "request_resources": self._request}
+
+    def _is_running(self) -> bool:
+        return bool(self._record["holder"]) and self._desk.now - self._heard_at < wire.LEASE_S
+
+    def _store(self, **changes: Any) -> None:
+        if self._record | changes != self._record:
+            self._record |= changes
+            self._desk.save("scaling", b"autoscaler", self._record)
+
+    def _on_report(self, sender: bytes, report: wire.Report) -> None:
+        if sender != self._record["holder"]:
+            if self._is_running():
+                self._desk.send(sender, wire.StandBy(report.number))
+                return
+            self._store(holder=sender, term=self._record["term"] + 1)
+        self._heard_at, term = self._desk.now, self._record["term"]
+        if report.term == term:
+            self._store(ledger=report.ledger, barred=report.barred)
+            self._outlooks, self._status = dict(report.outlooks), report.status
+            for node, idle_s in report.retire:
+                if node in self._nodes.alive:
+                    self._desk.send(node, wire.Retire(idle_s))
+            self._spread()
+        nodes = self._nodes.alive.values()
+        census = wire.Census(
+            report.number,
+            term,
+            b"" if report.term == term else self._record["ledger"],
+            tuple((node.info, node.load._replace(holders=())) for node in nodes),
+            all(node.joined for node in nodes),
+            self._unplaced(),
+            self._requested,
+        )
+        self._desk.send(sender, census)
+
+    def _on_resign(self, sender: bytes, _: wire.Resign) -> None:
+        if sender == self._record["holder"]:
+            self._store(holder=b"")
+
+    def _unplaced(self) -> tuple[wire.Unplaced, ...]:
+        """Not those that nodes are setting resources aside for: they would count twice."""
+        return tuple(
+            wire.Unplaced(
+                group.id,
+                group.record["strategy"],
+                tuple(group.unplaced().values()),
+                tuple(node for node, _ in group.places.values()),
+            )
+            for group in self._groups.live.values()
+            if group.round is None and len(group.places) < len(group.bundles)
+        )
+
+    def admits(self, info: NodeInfo) -> bool:
+        """A node that joined just as its instance was stopped would take work and objects along."""
+        instance = info.labels.get(wire.INSTANCE_LABEL)
+        if instance not in self._record["barred"] or info.node in self._nodes.alive:
+            return True
+        self._desk.send(info.node, Evicted(f"the autoscaler is stopping {instance}", final=True))
+        return False
+
+    def tick(self) -> None:
+        if self._record["term"] and self._desk.now - self._spread_at >= _SPREAD_EVERY_S:
+            self._spread()
+
+    def _spread(self) -> None:
+        self._spread_at, running = self._desk.now, self._is_running()
+
+        def outlook(demand: Demand) -> wire.Outlook | None:
+            return self._outlooks.get(demand) if running else _ABSENT
+
+        sent, self._sent = self._sent, {}
+        for name, node in self._nodes.alive.items():
+            demands = (d for d, _ in node.load.waiting if not d.group and not d.node)
+            news = wire.Outlooks(tuple((d, found) for d in demands if (found := outlook(d))))
+            self._sent[name] = news
+            if news != sent.get(name):
+                self._desk.send(name, news)
+        for group in self._groups.live.values():
+            former, group.outlook = group.outlook, outlook(Demand(group=group.id))
+            if group.outlook and (former is None or former.kind != group.outlook.kind):
+                group.told = False
+
+    def _request(self, bundles: Any) -> None:
+        try:
+            self._requested = _read_requests(bundles)
+        except (MalformedError, TypeError, ValueError) as error:
+            raise RefusalError("ValueError", f"these are not counted demands: {error}") from None
+        self._desk.save("scaling", b"requested", {"bundles": self._requested})
+
+    def _describe(self) -> dict[str, Any] | None:
+        """None if the cluster has never had an autoscaler."""
+        if not self._record["term"]:
+            return None
+        requested = [
+            {"bundle": to_amounts(demand.shape), "selector": dict(demand.selector), "count": count}
+            for demand, count in self._requested
+        ]
+        silent_s = math.floor(self._desk.now - self._heard_at)
+        facts = {"running": self._is_running(), "silent_s": silent_s, "requested": requested}
+        return facts | self._status
+
+
+def _read_requests(bundles: Any) -> tuple[tuple[Demand, int], ...]:
+    return tuple((unpack(Demand, pack(demand)), int(count)) for demand, count in bundles)

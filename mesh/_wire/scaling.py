@@ -1,0 +1,82 @@
+"""Messages of autoscaling. The autoscaler talks only to the GCS, which passes on what nodes need.
+
+Each Report is answered by one Census, after the GCS has stored the report's ledger. So the
+autoscaler acts on a decision only once it can no longer be forgotten.
+"""
+
+from typing import Any, NamedTuple
+
+from mesh._wire.codec import message
+from mesh._wire.demand import Demand, Selector, Shape
+from mesh._wire.directory import Load, NodeInfo
+
+INSTANCE_LABEL, GROUP_LABEL = "mesh/instance", "mesh/group"
+DRAINING = "it is draining"  # Begins `Load.closed` on a node that is leaving.
+# Silence after which an autoscaler counts as gone, and another may take its place.
+LEASE_S = 10.0
+
+COMING, TROUBLE, MAXIMUM, NEVER, ABSENT = range(5)
+
+
+class Outlook(NamedTuple):
+    """What the autoscaler is doing for some waiting work."""
+
+    kind: int
+    text: str
+
+
+class Unplaced(NamedTuple):
+    """The bundles that a placement group still needs."""
+
+    group: bytes
+    strategy: str
+    bundles: tuple[tuple[Shape, Selector], ...]
+    placed: tuple[bytes, ...]  # The nodes of its others.
+
+
+@message(170)
+class Report(NamedTuple):
+    number: int
+    term: int  # From the last Census. The rest of a report of another term is ignored.
+    ledger: bytes
+    barred: tuple[str, ...]  # Instances that are about to be stopped: their nodes may not join.
+    retire: tuple[tuple[bytes, float], ...]  # Nodes to send Retire, with its `idle_s`.
+    outlooks: tuple[tuple[Demand, Outlook], ...]  # A group's is under `Demand(group=...)`.
+    status: dict[str, Any]
+
+
+@message(171)
+class Census(NamedTuple):
+    number: int
+    term: int  # Grows whenever another autoscaler takes over.
+    ledger: bytes  # If the report was of another term.
+    nodes: tuple[tuple[NodeInfo, Load], ...]
+    complete: bool  # Every node has been heard from since the GCS started.
+    unplaced: tuple[Unplaced, ...]
+    requested: tuple[tuple[Demand, int], ...]  # By `request_resources`.
+
+
+@message(172)
+class StandBy(NamedTuple):
+    """In place of a Census: another autoscaler is at work."""
+
+    number: int
+
+
+@message(173)
+class Resign(NamedTuple):
+    """The next autoscaler need not wait for the lease to end."""
+
+
+@message(174)
+class Retire(NamedTuple):
+    """To a node: drain, but only if nothing has used you for this long."""
+
+    idle_s: float
+
+
+@message(175)
+class Outlooks(NamedTuple):
+    """To a node: for the work that waits there."""
+
+    entries: tuple[tuple[Demand, Outlook], ...]
