@@ -34,7 +34,7 @@ class Unplaced(NamedTuple):
     placed: tuple[bytes, ...]  # The nodes of its others.
 
 
-@message(170)
+@message(200)
 class Report(NamedTuple):
     number: int
     term: int  # From the last Census. The rest of a report of another term is ignored.
@@ -45,7 +45,7 @@ class Report(NamedTuple):
     status: dict[str, Any]
 
 
-@message(171)
+@message(201)
 class Census(NamedTuple):
     number: int
     term: int  # Grows whenever another autoscaler takes over.
@@ -56,26 +56,26 @@ class Census(NamedTuple):
     requested: tuple[tuple[Demand, int], ...]  # By `request_resources`.
 
 
-@message(172)
+@message(202)
 class StandBy(NamedTuple):
     """In place of a Census: another autoscaler is at work."""
 
     number: int
 
 
-@message(173)
+@message(203)
 class Resign(NamedTuple):
     """The next autoscaler need not wait for the lease to end."""
 
 
-@message(174)
+@message(204)
 class Retire(NamedTuple):
     """To a node: drain, but only if nothing has used you for this long."""
 
     idle_s: float
 
 
-@message(175)
+@message(205)
 class Outlooks(NamedTuple):
     """To a node: for the work that waits there."""
 
