@@ -101,10 +101,9 @@ class Connection:
                         counts.extend(map(self.socket.send, (self._unsent,)))
                 except BlockingIOError:  # For a moment, while an event loop starts to watch it.
                     continue
-                rest = (
+                self._unsent = (
                     b"" if counts[0] == len(self._unsent) else memoryview(self._unsent)[counts[0] :]
                 )
-                self._unsent = rest
                 del counts[0]
         except OSError as error:
             if error.errno is None:  # From a signal handler of the user's.
@@ -210,7 +209,7 @@ class Connection:
     def _split(self) -> None:
         chunks = self._chunks
         if not self._needed or sum(map(len, chunks)) >= self._needed:
-            messages, rest, needed = split_frames(b"".join(chunks))
+            messages, rest, needed = split_frames(b"".join(chunks), True)
             self._chunks, self._needed = [rest] if rest else [], needed
             self.undelivered += messages
 

@@ -61,23 +61,32 @@ class Results:
         with self._lock:
             if (fetch := self.asked.get(object_id)) is None:
                 return
-            here = value.kind != ELSEWHERE
-            if here:
+            if (kind := value.kind) != ELSEWHERE:
                 self.values[object_id] = value
-            else:
-                self.elsewhere[object_id] = None
-            for listener in self._listeners:
-                if object_id in listener.pending and (here or not listener.fetch):
-                    failed = listener.stop_at_error and value.kind >= RAISED
-                    listener.left = 0 if failed else listener.left - 1
-                    listener.pending.remove(object_id)
-            if here or not fetch:
+                for listener in self._listeners:
+                    if object_id in listener.pending:
+                        failed = kind >= RAISED and listener.stop_at_error
+                        listener.left = 0 if failed else listener.left - 1
+                        listener.pending.remove(object_id)
                 del self.asked[object_id]
-            callbacks = self._callbacks.pop(object_id, ()) if here else ()
+                if not (callbacks := self._callbacks.pop(object_id, None)):
+                    return
+            else:
+                callbacks = self._on_elsewhere(object_id, fetch)
         for callback in callbacks:
             callback()
-        if fetch and not here:
-            self._connection.send(Watch((object_id,), True))
+
+    def _on_elsewhere(self, object_id: bytes, fetch: bool) -> list[Callable[[], None]]:
+        """Returns what is left to do without the lock."""
+        self.elsewhere[object_id] = None
+        for listener in self._listeners:
+            if object_id in listener.pending and not listener.fetch:
+                listener.left -= 1
+                listener.pending.remove(object_id)
+        if fetch:
+            return [lambda: self._connection.send(Watch((object_id,), True))]
+        del self.asked[object_id]
+        return []
 
     def _on_failure(self) -> None:
         while self._callbacks:

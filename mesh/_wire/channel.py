@@ -12,12 +12,13 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from mesh._wire.codec import MalformedError, decode
+from mesh._wire.codec import MalformedError, decode_into
 from mesh._wire.limits import FRAME_BYTES, PROTOCOL_VERSION
 
 GREETING = struct.Struct("<4sH")
 MAGIC = b"mesh"
 LENGTH = struct.Struct("<I")
+_LENGTH_BYTES, _length_at = LENGTH.size, LENGTH.unpack_from
 # Reads of this size stay below the point where malloc maps fresh pages for each.
 READ_BYTES = 120 << 10
 
@@ -42,21 +43,21 @@ def framed(batch: bytes) -> bytes:
     return LENGTH.pack(len(batch)) + batch
 
 
-def split_frames(data: bytes) -> tuple[list[Any], bytes, int]:
+def split_frames(data: bytes, trusted: bool = False) -> tuple[list[Any], bytes, int]:
     """The messages of the whole frames, the bytes after those, and how many the next one needs."""
     messages: list[Any] = []
-    at, end = 0, len(data)
+    batches, at, end, needed = [], 0, len(data), 0
     while at < end:
-        stop = at + LENGTH.size
-        if stop <= end:
-            stop += LENGTH.unpack_from(data, at)[0]
+        start = at + _LENGTH_BYTES
+        stop = start + _length_at(data, at)[0] if start <= end else start
         if stop > end:
-            if stop - at > FRAME_BYTES:
-                raise MalformedError(f"a frame of {stop - at:,} bytes, over {FRAME_BYTES:,}")
-            return messages, data[at:], stop - at
-        messages += decode(data[at + LENGTH.size : stop])
+            if (needed := stop - at) > FRAME_BYTES:
+                raise MalformedError(f"a frame of {needed:,} bytes, over {FRAME_BYTES:,}")
+            break
+        batches.append(data[start:stop])
         at = stop
-    return messages, b"", 0
+    decode_into(messages, batches, trusted)
+    return messages, data[at:], needed
 
 
 class Reassembler:

@@ -3,13 +3,14 @@
 A message is a `NamedTuple` given a number by `@message`. A batch is two parallel arrays, numbers
 and records, so encoding runs in C. Decoding checks every field against its annotation, with a
 function generated for each record on first use: whatever `decode` returns is well typed.
+Only a process that reads its own node, which has checked all that it passes on, skips the checks.
 """
 
 import functools
 import itertools
 import types
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgpack
@@ -24,6 +25,7 @@ _SCALARS = (bool, bytes, float, int, str, types.NoneType)
 Recurring = Annotated[bytes, "recurring"]
 _RECURRING_KEPT, _RECURRING_BYTES = 1024, 64 << 10  # Then it starts afresh; larger are not kept.
 
+_unpack = functools.partial(msgpack.unpackb, use_list=False, strict_map_key=False)
 _numbers: dict[type, int] = {}
 _classes: dict[int, type] = {}
 
@@ -70,12 +72,21 @@ class Encoder:
             yield data
 
 
-def decode(data: bytes | memoryview) -> list[Any]:
+def decode(data: bytes | memoryview, trusted: bool = False) -> list[Any]:
+    messages: list[Any] = []
+    decode_into(messages, (data,), trusted)
+    return messages
+
+
+def decode_into(messages: list[Any], batches: Iterable[Any], trusted: bool) -> None:
+    readers, append = _trusting if trusted else _checking, messages.append
     try:
-        numbers, records = msgpack.unpackb(data, use_list=False, strict_map_key=False)
-        if len(numbers) == 1 == len(records):
-            return [_readers[numbers[0]](records[0])]
-        return [_readers[n](record) for n, record in zip(numbers, records, strict=True)]
+        for numbers, records in map(_unpack, batches):
+            if len(numbers) == 1 == len(records):
+                append(readers[numbers[0]](records[0]))
+            else:
+                for number, record in zip(numbers, records, strict=True):
+                    append(readers[number](record))
     except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
         raise MalformedError(f"undecodable batch: {error!r}") from None
 
@@ -89,23 +100,24 @@ def pack(value: Any) -> bytes:
 def unpack(cls: type[Record], data: bytes) -> Record:
     annotation: Any = cls
     try:
-        record: Record = _reader(annotation)(
-            msgpack.unpackb(data, use_list=False, strict_map_key=False)
-        )
+        record: Record = _reader(annotation, False)(_unpack(data))
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise MalformedError(f"undecodable {cls.__name__}: {error!r}") from None
     return record
 
 
 def prepare(*classes: Any) -> None:
-    """Generates these records' decoders now, before a fork."""
+    """Generates now, before a fork, the decoders that a worker uses for these records."""
     for cls in classes:
-        _reader(cls)
+        _reader(cls, cls in _numbers)
 
 
 class _Readers(dict[int, _Reader]):
+    def __init__(self, trusted: bool) -> None:
+        self._trusted = trusted
+
     def __missing__(self, number: int) -> _Reader:
-        reader = self[number] = _reader(_classes[number])
+        reader = self[number] = _reader(_classes[number], self._trusted)
         return reader
 
 
@@ -116,13 +128,13 @@ class _Recurring(dict[bytes, bytes]):
         return self.setdefault(data, data) if len(data) <= _RECURRING_BYTES else data
 
 
-_readers, _recurring = _Readers(), _Recurring()
+_checking, _trusting, _recurring = _Readers(False), _Readers(True), _Recurring()
 
 
 @functools.cache
-def _reader(cls: Any) -> _Reader:
+def _reader(cls: Any, trusted: bool) -> _Reader:
     """A function that returns decoded data as this record, or raises TypeError or ValueError."""
-    source = _Source()
+    source = _Source(trusted)
     source.check(cls, "record", "    ")
     exec("\n".join(["def read(record):", *source.lines, "    return record"]), source.scope)
     reader: _Reader = source.scope["read"]
@@ -132,14 +144,15 @@ def _reader(cls: Any) -> _Reader:
 class _Source:
     """Writes straight-line code that checks a variable, and rebinds it to the typed value."""
 
-    def __init__(self) -> None:
+    def __init__(self, trusted: bool) -> None:
+        self._trusted = trusted
         self.lines: list[str] = []
         self.scope: dict[str, Any] = {"new": tuple.__new__}
         self._names = (f"v{number}" for number in itertools.count())
 
     def check(self, annotation: Any, name: str, indent: str) -> None:
         origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-        if annotation is Any:
+        if annotation is Any or (self._trusted and _needs_no_conversion(annotation)):
             return
         if annotation is Recurring:
             self.check(bytes, name, indent)
@@ -153,7 +166,8 @@ class _Source:
         container = tuple if hasattr(annotation, "_fields") else origin
         wrong = f"type({name}) is not {container.__name__}"
         wrong += f" and type({name}) is not int" if origin is float else ""
-        self.lines.append(f"{indent}if {wrong}: raise TypeError('expected {origin.__name__}')")
+        if not self._trusted:
+            self.lines.append(f"{indent}if {wrong}: raise TypeError('expected {origin.__name__}')")
         if origin is dict or parts[-1:] == (...,):
             self._check_each(parts, name, indent)
         elif container is tuple:
@@ -165,10 +179,11 @@ class _Source:
         kinds = parts or tuple(annotation.__annotations__.values())
         fields = [next(self._names) for _ in kinds]
         together = f"({''.join(f'{field}, ' for field in fields)})"
-        self.lines.append(f"{indent}{together} = {name}")
+        made = name if all(map(_needs_no_conversion, kinds)) else together
+        if not self._trusted or made == together:
+            self.lines.append(f"{indent}{together} = {name}")
         for kind, field in zip(kinds, fields, strict=True):
             self.check(kind, field, indent)
-        made = name if all(map(_needs_no_conversion, kinds)) else together
         made = made if parts else f"new({self._constant(annotation)}, {made})"
         self.lines.append(f"{indent}{name} = {made}")
 

@@ -34,8 +34,8 @@ class Attempt:
     )
 
     def __init__(self, run: Run, plan: Plan, home: bytes, now: float) -> None:
-        self.run, self.plan, self.home, self.arrived_at = run, plan, home, now
-        self.first_run = run  # As it came, without what was fetched for it here.
+        self.run = self.first_run = run  # The second stays as it came, without what is fetched.
+        self.plan, self.home, self.arrived_at = plan, home, now
         self.key: Key = (run.submit.task, run.attempt)
         self.unfetched = None in run.values  # Some argument may not be readable here yet.
         self.held: tuple[bytes, ...] = ()

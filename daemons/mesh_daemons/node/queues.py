@@ -104,6 +104,24 @@ class Queues:
         self.withdraw(queue, attempt)
         return attempt
 
+    def take_short(self, queue: Queue, have: int, most: int) -> list[Attempt]:
+        """From the front, those that may go to a worker that has `have`, until it has `most`."""
+        waiting, batch, plan, room = queue._waiting, list[Attempt](), None, 0
+        while waiting:
+            if (attempt := waiting[0]).place is queue:
+                if attempt.plan is not plan:
+                    plan = attempt.plan
+                    room = 0 if plan.options.max_calls else min(plan.profile.ahead, most) - have
+                if attempt.unfetched or len(batch) >= room:
+                    break
+                attempt.place = None
+                batch.append(attempt)
+            waiting.popleft()
+        queue.count -= len(batch)
+        if batch and not queue.count:
+            del self.waiting[queue]
+        return batch
+
     def withdraw(self, queue: Queue, attempt: Attempt) -> None:
         """Unless it was first, the attempt must not come back to this queue."""
         attempt.place = None

@@ -12,12 +12,14 @@ _new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 
 class Task:
     __slots__ = (
-        "attempt", "cancelled", "demand", "failures", "missing", "number", "plan", "ran_on",
+        "attempt", "cancelled", "demand", "failures", "held", "missing", "number", "plan", "ran_on",
         "restart", "setback", "submit", "sweep", "values",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, plan: Plan, number: int) -> None:
-        self.submit, self.plan = submit, plan
+        self.submit = submit
+        self.plan = plan
+        self.held = plan.held + submit.dependencies + submit.refs
         self.number = number  # Orders the tasks of this home.
         self.demand: Demand = plan.options.demand
         self.missing = len(submit.dependencies)  # Negative once it has finished.
@@ -40,6 +42,3 @@ class Task:
     def trace(self, done: Done) -> Trace:
         submit = self.submit
         return submit.task, submit.options, submit.parent, done.pid, done.started_at, done.elapsed_s
-
-    def holds(self) -> tuple[bytes, ...]:
-        return self.plan.held + self.submit.dependencies + self.submit.refs

@@ -189,16 +189,12 @@ class Scheduler:
                 continue
             if worker.blocked_at is not None or worker.leaving or not worker.used:
                 continue
-            batch: list[Attempt] = []
-            while queue.count and len(batch) < share:
-                attempt = queue.first()
-                plan = attempt.plan
-                if have + len(batch) >= plan.profile.ahead or plan.options.max_calls:
+            batch = queues.take_short(queue, have, have + share)
+            while queue.count and len(batch) < share and queue.first().unfetched:
+                plan = queue.first().plan
+                if have + len(batch) >= plan.profile.ahead or not self._fetch_first(queue):
                     break
-                if not attempt.unfetched:
-                    batch.append(queues.take(queue))
-                elif not self._fetch_first(queue):
-                    break
+                batch += queues.take_short(queue, have + len(batch), have + share)
             if batch:
                 queue.since = now
                 self._workers.give(worker, batch)

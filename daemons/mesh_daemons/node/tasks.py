@@ -105,7 +105,7 @@ class Tasks:
     def _record(self, submit: Submit, plan: Plan) -> Task:
         task = self.table[submit.task] = Task(submit, plan, self._next_number())
         self.backlog_bytes += RECORD_BYTES + len(submit.args)
-        self._objects.hold(task.holds())
+        self._objects.hold(task.held)
         if submit.parent:
             self._children.setdefault(submit.parent, {})[submit.task] = None
         return task
@@ -211,12 +211,13 @@ class Tasks:
 
     def _deliver(self, task: Task, values: tuple[Value, ...], node: bytes) -> None:
         task_id, options = task.submit.task, task.plan.options
-        results = task.plan.returns(task_id)
-        if len(results) == 1:
+        if options.returns == 1 and values[0].kind != STORED and not task.failures:  # Most often.
             self._objects.resolve(task_id, values[0], node)
-        else:
-            for object_id, value in zip(results, values, strict=True):
-                self._objects.resolve(object_id, value, node)
+            self._finish(task)
+            return
+        results = task.plan.returns(task_id)
+        for object_id, value in zip(results, values, strict=True):
+            self._objects.resolve(object_id, value, node)
         if options.returns == STREAMING:
             stream = self._streams.table.get(task_id)
             results = tuple(
@@ -307,7 +308,7 @@ class Tasks:
             siblings.pop(submit.task, None)
             if not siblings:
                 del self._children[submit.parent]
-        self._objects.release(task.holds())
+        self._objects.release(task.held)
         if self._wanted:
             for object_id in self._wanted.pop(submit.task, ()):
                 self.on_missing(object_id)

@@ -84,7 +84,7 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._main = self._side = _Writer(stream, lambda _: None)
         self._reassembler = Reassembler()
-        self._pidfd, self._dozing = -1, False
+        self._pidfd = -1
         self.descriptors: list[int] = []
         self._loop.add_reader(stream.fileno(), self._greet)
 
@@ -151,22 +151,18 @@ class Channel:
             return self.close(f"its greeting was unusable: {error}")
         self._loop.add_reader(self._stream.fileno(), self._read)
 
-    def doze(self, seconds: float) -> None:
-        if not self._dozing:
-            self._dozing = True
-            self._loop.remove_reader(self._stream.fileno())
-            self._loop.call_later(seconds, self._wake)
+    def doze(self) -> None:
+        self._loop.remove_reader(self._stream.fileno())
 
-    def _wake(self) -> None:
-        self._dozing = False
+    def wake(self) -> None:
         if self.name in self._server.channels:
             self._loop.add_reader(self._stream.fileno(), self._read)
-            self._read()
+            self._read(self._server.deliver)
 
     def _on_congested(self, congested: bool) -> None:
         self._loop.call_soon(self._server.deliver, self.name, [Congested(congested)])
 
-    def _read(self) -> bool:
+    def _read(self, deliver: Deliver | None = None) -> bool:
         """Whether there may be more."""
         try:
             data = self._stream.recv(READ_BYTES)
@@ -182,7 +178,7 @@ class Channel:
         if not data:
             self.fail(_ENDED)
         elif messages:
-            self._server.on_read(self.name, messages)
+            (deliver or self._server.on_read)(self.name, messages)
         return self.name in self._server.channels
 
     def _on_exit(self) -> None:
@@ -202,6 +198,9 @@ class LocalServer:
         self._loop = asyncio.get_running_loop()
         self._listener: socket.socket | None = None
         self._accepted = 0
+        self._dozing: set[Channel] = set()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = 0.0
 
     def listen(self, path: str, gift: Sequence[int] = ()) -> None:
         """The caller has the run directory's lock, so a socket already there is a dead one's."""
@@ -218,8 +217,21 @@ class LocalServer:
         self._resume()
 
     def doze(self, order: Doze) -> None:
-        if (channel := self.channels.get(order.peer)) is not None:
-            channel.doze(order.seconds)
+        """All wake together, when the first is due, and so share a step."""
+        if (channel := self.channels.get(order.peer)) is None or channel in self._dozing:
+            return
+        channel.doze()
+        self._dozing.add(channel)
+        due = self._loop.time() + order.seconds
+        if self._alarm is None or due < self._alarm_at:
+            if self._alarm is not None:
+                self._alarm.cancel()
+            self._alarm, self._alarm_at = self._loop.call_later(order.seconds, self._wake), due
+
+    def _wake(self) -> None:
+        self._alarm = None
+        while self._dozing:
+            self._dozing.pop().wake()
 
     def pair(self, order: Pair) -> None:
         with contextlib.ExitStack() as ours:
