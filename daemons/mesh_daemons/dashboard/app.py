@@ -11,17 +11,20 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
+from mesh_daemons.dashboard import page_routes
 from mesh_daemons.dashboard.context import Context
 from mesh_daemons.dashboard.guard import Guard
+from mesh_daemons.dashboard.sampling import Sampler
 
 PAGE = Path(__file__).with_name("page")
 
 
-def build(context: Context) -> ASGIApp:
+def build(context: Context, sampler: Sampler) -> ASGIApp:
     routes: list[BaseRoute] = [
         Route("/", _page),
         Route("/healthz", _health),
         Mount("/page", StaticFiles(directory=PAGE)),
+        *page_routes.routes(context, sampler),
     ]
     for name in ("job_routes", "metrics"):
         if importlib.util.find_spec(module := f"mesh_daemons.dashboard.{name}"):

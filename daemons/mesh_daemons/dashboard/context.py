@@ -1,12 +1,10 @@
 """What every group of routes is given."""
 
-from dataclasses import dataclass
+from mesh._state import State
 
 
-@dataclass(frozen=True)
 class Context:
-    gcs_address: str  # `host:port`, or an ipc address.
-    secret: str
-
-    def __repr__(self) -> str:
-        return f"<dashboard of {self.gcs_address}>"
+    def __init__(self, gcs_address: str, secret: str) -> None:
+        self.gcs_address = gcs_address  # `host:port`, or an ipc address.
+        self.secret = secret
+        self.cluster = State(gcs_address, secret)

@@ -13,11 +13,12 @@ import time
 import uvicorn
 
 from mesh import _dashboard
-from mesh._wire import addresses, ids
-from mesh._wire.client import Client, RequestError
+from mesh._state import State
+from mesh._wire import addresses
 from mesh._wire.keys import load_secret
 from mesh_daemons.dashboard import app
 from mesh_daemons.dashboard.context import Context
+from mesh_daemons.dashboard.sampling import Sampler
 from mesh_daemons.settings import DashboardSettings
 from mesh_daemons.shell import log
 
@@ -34,8 +35,9 @@ def run(settings: DashboardSettings) -> int:
     except OSError as error:
         print(f"mesh-dashboard: {error}", file=sys.stderr, flush=True)
         return 1
+    sampler = Sampler(context.cluster)
     config = uvicorn.Config(
-        app.build(context),
+        app.build(context, sampler),
         access_log=False,
         log_config=None,
         server_header=False,
@@ -49,7 +51,9 @@ def run(settings: DashboardSettings) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again once it has stopped.
         signal.signal(number, server.handle_exit)
     address = _address_of(listener)
-    threading.Thread(target=_announce, args=(settings, address), daemon=True).start()
+    note = settings.run_directory and os.path.join(settings.run_directory, _dashboard.NOTE)
+    threading.Thread(target=_announce, args=(context.cluster, address, note), daemon=True).start()
+    threading.Thread(target=sampler.run, daemon=True).start()
     log.info("started", url=f"http://{address}")
     server.run([listener])
     log.info("stopped", cause="it was told to stop")
@@ -78,17 +82,14 @@ def _address_of(listener: socket.socket) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _announce(settings: DashboardSettings, address: str) -> None:
+def _announce(cluster: State, address: str, note: str) -> None:
     """Tells the GCS, and then whoever started this daemon, where it listens."""
     record = json.dumps({"version": _dashboard.RECORD_VERSION, "address": address}).encode()
-    note = settings.run_directory and os.path.join(settings.run_directory, _dashboard.NOTE)
     while True:
         try:
-            with Client(settings.gcs_address) as gcs:
-                to = b"" if gcs.peer == ids.GCS else ids.GCS
-                if gcs.request("kv_get", to, **_dashboard.ENTRY) != record:
-                    gcs.request("kv_put", to, **_dashboard.ENTRY, value=record)
-        except (ConnectionError, RequestError) as error:
+            if cluster.kv_get(**_dashboard.ENTRY) != record:
+                cluster.ask_gcs("kv_put", **_dashboard.ENTRY, value=record)
+        except (ConnectionError, ValueError) as error:
             log.warning("cannot reach the GCS", cause=str(error))
             time.sleep(1)
             continue

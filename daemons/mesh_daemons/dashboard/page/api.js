@@ -1,0 +1,42 @@
+// Asks the dashboard's daemon. The pass is kept where only this origin can read it.
+
+const PASS = "mesh.pass";
+
+export class LoginError extends Error {}
+
+export const isLoggedIn = () => localStorage.getItem(PASS) !== null;
+export const logOut = () => localStorage.removeItem(PASS);
+
+/** Takes the token, a pass or a whole login link. What is kept may only read, and expires. */
+export async function logIn(typed) {
+  const token = typed.trim().split("#login=").pop();
+  if (!/^[!-~]+$/.test(token)) throw new LoginError("That is not a token: paste it alone.");
+  localStorage.setItem(PASS, (await request("login", token)).pass);
+}
+
+export function get(path, query = {}) {
+  const given = Object.entries(query).filter(([, value]) => value || value === 0);
+  return request(`${path}?${new URLSearchParams(given)}`, localStorage.getItem(PASS));
+}
+
+async function request(path, token) {
+  let response;
+  try {
+    response = await fetch(`api/page/${path}`, {
+      headers: { Authorization: `Bearer ${token}` },
+      signal: AbortSignal.timeout(60_000),
+    });
+  } catch {
+    throw new Error(`mesh-dashboard does not answer at ${location.host}.`);
+  }
+  if (response.ok) return response.json();
+  const { error } = await response.json().catch(() => ({}));
+  const Kind = response.status === 401 ? LoginError : Error;
+  throw new Kind(error ?? `mesh-dashboard answered with status ${response.status}. See its log.`);
+}
+
+/** Asks several questions at once: {path: query} gives {path: answer}. */
+export async function all(questions) {
+  const asked = Object.entries(questions).map(async ([path, query]) => [path, await get(path, query)]);
+  return Object.fromEntries(await Promise.all(asked));
+}

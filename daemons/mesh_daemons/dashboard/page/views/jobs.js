@@ -1,0 +1,72 @@
+import { all } from "../api.js";
+import { h } from "../dom.js";
+import { count, duration, moment } from "../format.js";
+import { badge, body, button, card, empty, facts, idLink, link, paged, progress, table } from "../widgets.js";
+import { failureList } from "./failures.js";
+import { waitList } from "./waiting.js";
+
+export const noJobs = () =>
+  empty("jobs", "No jobs yet", ["Connect a program with ", h("code", "mesh.init()"), ", or run ", h("code", "mesh job submit"), "."]);
+
+export const took = (job, now) => duration((job.end_time ? job.end_time / 1000 : now) - job.start_time / 1000);
+const title = (job) => job.entrypoint || "Interactive session";
+
+export function jobTable(rows, now) {
+  const columns = {
+    "Program.name": (job) => link(title(job), `jobs/${job.job_id}`),
+    Status: (job) => badge(job.status),
+    "Tasks.prose": (job) => progress(job.tasks),
+    Id: (job) => idLink("jobs", job.job_id),
+    Started: (job) => moment(job.start_time / 1000),
+    "Took.number": (job) => took(job, now),
+  };
+  return table(columns, rows);
+}
+
+const FUNCTION_COLUMNS = {
+  "Name.name": (row) => link(row.name, "tasks", { job_id: row.job_id, name: row.name }),
+  "Progress.prose": progress,
+  "Running.number": (row) => count(row.running),
+  "Waiting.number": (row) => count(row.pending),
+  "Cancelled.number": (row) => count(row.cancelled),
+};
+
+const detail = {
+  title: "Job",
+  load: ({ id: job_id, query: { offset } }) =>
+    all({ jobs: { job_id }, progress: { job_id, offset }, waiting: { job_id, limit: 5 }, failures: { job_id, limit: 5 } }),
+  heading: ({ jobs }) => jobs.rows.map(title)[0],
+  actions: (_, { id: job_id }) => [
+    button("tasks", "Tasks", "tasks", { job_id }),
+    button("actors", "Actors", "actors", { job_id }),
+    button("logs", "Log", "logs", { job_id }),
+    button("timeline", "Timeline", "timeline", { job_id }),
+  ],
+  render({ jobs, progress: functions, waiting, failures }, { id: job_id }, { now }) {
+    const [job] = jobs.rows;
+    if (!job) return card(null, null, empty("search", "This job is not known", "The cluster keeps only its latest jobs."));
+    const known = facts({
+      Status: badge(job.status),
+      Started: moment(job.start_time / 1000),
+      Took: took(job, now),
+      "Driver's node": idLink("nodes", job.node_id),
+      "Driver's process": job.pid,
+      Id: h("span.mono", job.job_id),
+    });
+    const some = (heading, path, { rows, total }, draw) =>
+      total > 0 && card(heading, link(`All ${count(total)}`, path, { job_id }), draw(rows));
+    return [
+      card(null, null, body(known, progress(job.tasks))),
+      some("What waits, and why", "waiting", waiting, waitList),
+      paged(functions, (rows) => card("Progress by function", null, table(FUNCTION_COLUMNS, rows))),
+      some("Failures", "failures", failures, failureList),
+    ];
+  },
+};
+
+export default {
+  title: "Jobs",
+  detail,
+  load: ({ query }) => all({ jobs: query }),
+  render: ({ jobs }, _, { now }) => card(null, null, paged(jobs, (rows) => jobTable(rows, now), noJobs())),
+};

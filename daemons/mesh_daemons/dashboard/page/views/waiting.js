@@ -1,0 +1,39 @@
+import { all } from "../api.js";
+import { h } from "../dom.js";
+import { amounts, count } from "../format.js";
+import { badge, card, empty, filters, idLink, link, paged, table } from "../widgets.js";
+
+export const nothingWaits = () => empty("fine", "Nothing is waiting", "Work that cannot start appears here, with its reason.", "good");
+
+export function waitList(rows, brief = false) {
+  return rows.map((row) => {
+    const name = h("b", row.task_id ? link(row.name, `tasks/${row.task_id}`) : row.name || "Placement group");
+    const needs = row.task_id && h("span.faint", ` · needs ${row.needs}`);
+    return h(
+      ".entry",
+      h(".spread", h("span.cut", name, needs), badge("PENDING", `${count(row.count)} waiting`)),
+      h("p", { class: brief && "brief" }, row.why),
+    );
+  });
+}
+
+const GROUP_COLUMNS = {
+  "Placement group.name": (group) => group.name || h("span.mono", group.placement_group_id),
+  State: (group) => badge(group.state),
+  Strategy: (group) => group.strategy,
+  "Bundles.number": (group) => count(group.bundles.length),
+  "First bundle": (group) => amounts(group.bundles[0]?.unit_resources),
+  Job: (group) => idLink("jobs", group.creator_job_id),
+};
+
+export default {
+  title: "Waiting",
+  load: ({ query }) => all({ waiting: query, groups: { state: "CREATED" } }),
+  actions: (_, { query }) => link("Every waiting task", "tasks", { state: "WAITING", job_id: query.job_id }),
+  render: ({ waiting, groups }) => [
+    filters(),
+    card(null, null, paged(waiting, waitList, nothingWaits())),
+    groups.total > 0 &&
+      card("Placement groups that hold resources", `${count(groups.rows.length)} of ${count(groups.total)}`, table(GROUP_COLUMNS, groups.rows)),
+  ],
+};
