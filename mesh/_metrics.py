@@ -94,10 +94,11 @@ class _Registry:
         self._hooked = False
         self._lock = threading.RLock()
         self._reporting = threading.Lock()
-        self._session: object = None
+        self.session: object = None  # The last one that will report as it closes.
 
     def start(self) -> None:
         with self._lock:
+            self._follow_session()
             if self.running:
                 return
             self.running = True
@@ -106,7 +107,6 @@ class _Registry:
             if not self._hooked:
                 atexit.register(self._report_last)
             self._hooked = True
-            self._follow_session()
             threading.Thread(target=self._run, name="mesh-metrics", daemon=True).start()
 
     def _in_child(self) -> None:
@@ -131,8 +131,9 @@ class _Registry:
                 self._reporting.release()
 
     def _follow_session(self) -> None:
-        if (session := state.session) is not None and session is not self._session:
-            self._session = session
+        session, former = state.session, self.session
+        self.session = session
+        if session is not None and session is not former:
             session.before_close.append(self._report_last)
             for each in list(self.families.values()):
                 each.repeat_gauges()
@@ -167,7 +168,7 @@ def family(
 
 
 def start_reporting() -> None:
-    if not _registry.running:
+    if not _registry.running or _registry.session is not state.session:
         _registry.start()
 
 

@@ -30,18 +30,20 @@ def join(
         check(runtime_env)
     namespace = namespace or os.urandom(16).hex()
     attach = Attach(DRIVER, PYTHON, os.getpid(), b"", namespace, " ".join(sys.argv)[:1000])
-    attachment, after_close = (
-        _join_launched(where, attach)
-        if isinstance(where, Launched)
-        else _join_cluster(where, attach)
-    )
+    submitted = "MESH_SUBMISSION" in os.environ and where == os.environ.get("MESH_ADDRESS")
+    if submitted:
+        from mesh._jobs import driver
+
+        attachment, after_close = driver.attach(attach)
+    elif isinstance(where, Launched):
+        attachment, after_close = _join_launched(where, attach)
+    else:
+        attachment, after_close = _join_cluster(where, attach)
     job = attachment.attached.session
     try:
-        resolved = (
-            resolve_runtime_env(runtime_env, "{}", job, attachment.connection)
-            if runtime_env
-            else "{}"
-        )
+        resolved = driver.enrol(attachment, namespace) if submitted else "{}"
+        if runtime_env:
+            resolved = resolve_runtime_env(runtime_env, resolved, job, attachment.connection)
     except BaseException:
         attachment.close()
         after_close()

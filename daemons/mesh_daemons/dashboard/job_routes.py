@@ -1,0 +1,185 @@
+"""Ray's Jobs REST API, so that tools which submit to Ray can submit here."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import hmac
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import BaseRoute, Route, WebSocketRoute
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+import mesh
+from mesh._jobs.board import Board, Details
+from mesh._jobs.logs import FOLLOW_S, whole
+from mesh._jobs.records import JobConflictError, NoSuchJobError
+from mesh._jobs.request import JobRequest
+from mesh._wire.keys import dashboard_token
+from mesh._wire.limits import MIB
+from mesh.exceptions import MeshError
+from mesh_daemons.dashboard.context import Context
+from mesh_daemons.dashboard.job_packages import Packages, TooLargeError
+
+API_VERSION = "4"  # Of Ray's REST API.
+RAY_VERSION = "2.61.0"  # Its clients refuse options that they take the server to be too old for.
+REQUEST_BYTES = 4 * MIB  # Of a submission's JSON. More is refused.
+_MESSAGE_CHARACTERS = 64 * 1024  # Clients limit a WebSocket's messages, some to 1 MiB.
+
+_STATUSES = {
+    NoSuchJobError: 404,
+    JobConflictError: 409,
+    TooLargeError: 413,
+    ConnectionError: 503,
+    MeshError: 503,
+    ClientDisconnect: 400,
+    TypeError: 400,
+    ValueError: 400,
+}
+
+
+def routes(context: Context) -> list[BaseRoute]:
+    jobs = _Jobs(context)
+    table: list[tuple[str, str, Callable[[Request], Awaitable[Any]]]] = [
+        ("GET", "/api/version", jobs.version),
+        ("GET", "/api/packages/gcs/{name}", jobs.has_package),
+        ("PUT", "/api/packages/gcs/{name}", jobs.add_package),
+        ("GET", "/api/jobs/", jobs.list),
+        ("POST", "/api/jobs/", jobs.submit),
+        ("GET", "/api/jobs/{id}", jobs.details),
+        ("DELETE", "/api/jobs/{id}", jobs.delete),
+        ("POST", "/api/jobs/{id}/stop", jobs.stop),
+        ("GET", "/api/jobs/{id}/logs", jobs.logs),
+    ]
+    return [
+        *(Route(path, _answering(handler), methods=[method]) for method, path, handler in table),
+        WebSocketRoute("/api/jobs/{id}/logs/tail", jobs.tail),
+    ]
+
+
+def _answering(handler: Callable[[Request], Awaitable[Any]]) -> Callable[..., Any]:
+    """A result goes as JSON, and a refusal as plain text, which is what Ray's clients print."""
+
+    @functools.wraps(handler)
+    async def answer(request: Request) -> Response:
+        try:
+            return Response(json.dumps(await handler(request)), media_type="application/json")
+        except tuple(_STATUSES) as error:
+            return _refusal(error)
+
+    return answer
+
+
+def _refusal(error: BaseException) -> Response:
+    status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+    return PlainTextResponse(str(error).encode(errors="backslashreplace"), status)
+
+
+class _Jobs:
+    def __init__(self, context: Context) -> None:
+        self._board, self._packages = Board(context.cluster, context.gcs_address), Packages()
+        self._token = dashboard_token(context.secret).encode()
+
+    async def version(self, _: Request) -> Any:
+        return {
+            "version": API_VERSION,
+            "ray_version": RAY_VERSION,
+            "ray_commit": f"mesh-{mesh.__version__}",
+            "session_name": "mesh",
+        }
+
+    async def has_package(self, request: Request) -> None:
+        if not self._packages.renew(name := request.path_params["name"]):
+            raise NoSuchJobError(f"Package {name!r} does not exist.")
+
+    async def add_package(self, request: Request) -> None:
+        await self._packages.add(request.path_params["name"], request.stream())
+
+    async def submit(self, request: Request) -> Any:
+        body = bytearray()
+        async for piece in request.stream():
+            if len(body := body + piece) > REQUEST_BYTES:
+                raise TooLargeError(f"A submission may hold {REQUEST_BYTES // MIB} MiB of JSON.")
+        try:
+            fields = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"The request's body is not JSON: {error}") from None
+        job = JobRequest.from_json(fields)
+        job = dataclasses.replace(job, runtime_env=self._packages.localize(job.runtime_env or {}))
+        name = await run_in_threadpool(self._board.submit, job)
+        return {"job_id": name, "submission_id": name}
+
+    async def list(self, request: Request) -> Any:
+        return [
+            self._shown(job, request) for job in await run_in_threadpool(self._board.everything)
+        ]
+
+    async def details(self, request: Request) -> Any:
+        job = await run_in_threadpool(self._board.details, request.path_params["id"])
+        return self._shown(job, request)
+
+    def _shown(self, job: Details, request: Request) -> Details:
+        """Variables and URLs hold passwords, which a token that may only read does not see."""
+        shown = request.headers["authorization"].partition(" ")[2].strip()
+        return (
+            job if hmac.compare_digest(shown.encode(), self._token) else job | {"runtime_env": {}}
+        )
+
+    async def stop(self, request: Request) -> Any:
+        return {"stopped": await run_in_threadpool(self._board.stop, request.path_params["id"])}
+
+    async def delete(self, request: Request) -> Any:
+        await run_in_threadpool(self._board.delete, request.path_params["id"])
+        return {"deleted": True}
+
+    async def logs(self, request: Request) -> Any:
+        """The whole log; or with `offset`, one page of it."""
+        name, offset = request.path_params["id"], request.query_params.get("offset")
+        if offset is None:
+            return {"logs": await run_in_threadpool(whole, self._board.log, name)}
+        if not offset.isdecimal():
+            raise ValueError(f"offset must be a number of bytes, not {offset!r}.")
+        page = await run_in_threadpool(self._board.log, name, int(offset))
+        return {"logs": page.text, "offset": page.offset, "more": page.more, "ended": page.ended}
+
+    async def tail(self, socket: WebSocket) -> None:
+        name = socket.path_params["id"]
+        try:
+            await run_in_threadpool(self._board.log, name)
+        except (NoSuchJobError, JobConflictError, ConnectionError) as error:
+            await socket.send_denial_response(_refusal(error))
+            return
+        await socket.accept()
+        tasks = [asyncio.create_task(each) for each in (self._send(socket, name), _closed(socket))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            with contextlib.suppress(WebSocketDisconnect):
+                done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _send(self, socket: WebSocket, name: str) -> None:
+        offset, ended = 0, False
+        while not ended:
+            try:
+                text, offset, more, ended = await run_in_threadpool(self._board.log, name, offset)
+            except ConnectionError:  # The job runs on while the GCS restarts.
+                text, more = "", False
+            except NoSuchJobError:
+                break
+            for start in range(0, len(text), _MESSAGE_CHARACTERS):
+                await socket.send_text(text[start : start + _MESSAGE_CHARACTERS])
+            if not (more or ended):
+                await asyncio.sleep(FOLLOW_S)
+        await socket.close()
+
+
+async def _closed(socket: WebSocket) -> None:
+    while (await socket.receive())["type"] != "websocket.disconnect":
+        pass

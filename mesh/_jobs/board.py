@@ -1,0 +1,190 @@
+"""A cluster's jobs, for their owners. It needs only the GCS, and no daemon of its own.
+
+A supervisor that dies cannot say so. Whoever reads an unfinished record therefore asks the GCS
+about its actor, and finishes the record if that is dead.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from mesh._jobs import logs, records
+from mesh._jobs.records import ENDED, JobConflictError, NoSuchJobError, Record
+from mesh._wire import ids
+from mesh._wire.directory import DEAD
+from mesh._wire.limits import MIB
+
+if TYPE_CHECKING:
+    from mesh._jobs.request import JobRequest
+    from mesh._state import State
+
+ENDED_JOBS_KEPT = 1_000  # At each submission, the oldest beyond these are deleted,
+ENDED_LOG_BYTES = 256 * MIB  # and the oldest logs beyond this.
+EXPLAINED_IN_A_LIST = 20  # Pending jobs whose reason a list asks the nodes for.
+ANSWER_S = 10.0  # A client waits this long for the GCS, and then raises ConnectionError.
+
+_FORGOTTEN = {"cause": "The GCS no longer knows what became of it.", "cause_kind": ""}
+
+Details = dict[str, Any]  # A job as Ray's REST API describes it.
+
+
+class Board:
+    def __init__(self, cluster: "State", address: str) -> None:
+        self._cluster, self._ask, self._address = cluster, cluster.ask_gcs, address
+
+    def submit(self, request: "JobRequest") -> str:
+        from mesh._jobs.submitting import submit
+
+        self._prune()
+        return submit(self._address, request)
+
+    def details(self, name: str) -> Details:
+        """By a submission's id, or a driver's job id."""
+        try:
+            record = self._find(name)
+        except NoSuchJobError:
+            for driver in self._drivers():
+                if driver["job"] == name:
+                    return _of_driver(driver)
+            raise
+        driver_record = records.load(self._ask, "driver", record["actor"])
+        return _of_submission(self._explained(record), driver_record)
+
+    def submissions(self) -> list[Details]:
+        """The newest first."""
+        drivers = self._all("driver")
+        found = sorted(self._all("job").values(), key=lambda record: -record["start_time"])
+        found = [self._settled(record) for record in found]
+        for record in [r for r in found if r["status"] == records.PENDING][:EXPLAINED_IN_A_LIST]:
+            self._explained(record)
+        return [_of_submission(record, drivers.get(record["actor"])) for record in found]
+
+    def statuses(self) -> list[str]:
+        return [self._settled(record)["status"] for record in self._all("job").values()]
+
+    def everything(self) -> list[Details]:
+        """Submissions, and then the drivers that were not submitted."""
+        submitted = self.submissions()
+        theirs = {each["job_id"] for each in submitted}
+        return submitted + [_of_driver(d) for d in self._drivers()[::-1] if d["job"] not in theirs]
+
+    def log(self, name: str, offset: int = 0) -> logs.Page:
+        record = self._submission(name)  # First: a job's log is whole before its record ends.
+        if record["log_bytes"] is None:
+            return logs.Page("[mesh dropped this log, to keep newer jobs']\n", offset, False, True)
+        return logs.read(self._ask, record["actor"], offset, record["status"] in ENDED)
+
+    def stop(self, name: str) -> bool:
+        """Whether it had not ended. It may take a few seconds more to."""
+        if (record := self._submission(name))["status"] in ENDED:
+            return False
+        records.save(self._ask, "stop", record["actor"], {})
+        # A supervisor says that it runs before it starts the command, and then sees the request.
+        if self._find(name)["status"] == records.PENDING:
+            self._ask("kill_actor", actor=bytes.fromhex(record["actor"]))
+        return True
+
+    def delete(self, name: str) -> None:
+        if (record := self._submission(name))["status"] not in ENDED:
+            raise JobConflictError(f"Job {name!r} is {record['status']}: stop it first.")
+        self._delete(record)
+
+    def _submission(self, name: str) -> Record:
+        try:
+            return self._find(name)
+        except NoSuchJobError:
+            if any(driver["job"] == name for driver in self._drivers()):
+                raise JobConflictError(
+                    f"Job {name} is a driver that was not submitted: its process and its output "
+                    "are where it was started."
+                ) from None
+            raise
+
+    def _find(self, name: str) -> Record:
+        if (record := records.load(self._ask, "job", name)) is None:
+            actors = {a for a, each in self._all("driver").items() if each["driver"]["id"] == name}
+            everyone = self._all("job").values() if actors else ()
+            record = next((each for each in everyone if each["actor"] in actors), None)
+        if record is None:
+            raise NoSuchJobError(f"Job {name!r} does not exist. `mesh job list` shows the jobs.")
+        return self._settled(record)
+
+    def _all(self, kind: str) -> dict[str, Record]:
+        prefix = records.key(kind, "")
+        items = self._cluster.kv_items(records.NAMESPACE, prefix).items()
+        return {key.removeprefix(prefix).decode(): records.decode(value) for key, value in items}
+
+    def _drivers(self) -> list[dict[str, Any]]:
+        return [job for job in self._ask("jobs") if job["namespace"] != records.NAMESPACE]
+
+    def _settled(self, record: Record) -> Record:
+        if record["status"] in ENDED:
+            return record
+        found = self._ask("actors", actor=bytes.fromhex(record["actor"]))
+        if found and found[0]["state"] != DEAD:
+            return record
+        latest = records.load(self._ask, "job", record["submission_id"])
+        if latest is None or latest["actor"] != record["actor"]:
+            return record  # It has ended, and been deleted, since it was read.
+        if latest["status"] not in ENDED:
+            actor = found[0] if found else _FORGOTTEN
+            size = len(logs.stored(self._ask, latest["actor"])) * logs.CHUNK_BYTES
+            records.update(self._ask, latest, log_bytes=size, **self._outcome(latest, actor))
+        return latest
+
+    def _outcome(self, record: Record, actor: Record) -> Record:
+        if records.load(self._ask, "stop", record["actor"]) is not None:
+            return {"status": records.STOPPED, "message": "The job was stopped."}
+        if record["status"] == records.RUNNING:
+            kind, text = "JOB_SUPERVISOR_ACTOR_DIED", "The job was cut short."
+        elif actor["cause_kind"] == "RuntimeEnvSetupError":
+            kind, text = "RUNTIME_ENV_SETUP_FAILURE", "The job's runtime_env could not be set up."
+        else:
+            kind, text = "JOB_SUPERVISOR_ACTOR_START_FAILURE", "The job could not start."
+        return {"status": records.FAILED, "error_type": kind, "message": f"{text} {actor['cause']}"}
+
+    def _explained(self, record: Record) -> Record:
+        if record["status"] == records.PENDING:
+            record["message"] += f" {self._cluster.why(record['actor'])}"
+        return record
+
+    def _delete(self, record: Record) -> None:
+        logs.discard(self._ask, actor := record["actor"])
+        for kind, name in (("stop", actor), ("driver", actor), ("job", record["submission_id"])):
+            self._ask("kv_delete", namespace=records.NAMESPACE, key=records.key(kind, name))
+
+    def _prune(self) -> None:
+        everyone = map(self._settled, self._all("job").values())
+        ended = sorted((r for r in everyone if r["status"] in ENDED), key=lambda r: -r["end_time"])
+        for record in ended[ENDED_JOBS_KEPT:]:
+            self._delete(record)
+        total = 0
+        for record in ended[:ENDED_JOBS_KEPT]:
+            total += record["log_bytes"] or 0
+            if record["log_bytes"] and total > ENDED_LOG_BYTES:
+                records.update(self._ask, record, log_bytes=None)
+                logs.discard(self._ask, record["actor"])
+
+
+def _of_submission(record: Record, about: Record | None) -> Details:
+    shared = "submission_id status entrypoint message error_type start_time end_time metadata"
+    return {
+        "type": "SUBMISSION",
+        "job_id": about and about["driver"]["id"],
+        "driver_info": about and about["driver"],
+        **{name: record[name] for name in (*shared.split(), "runtime_env")},
+        "driver_node_id": record["node"],
+        "driver_exit_code": record["exit_code"],
+    }
+
+
+def _of_driver(job: dict[str, Any]) -> Details:
+    """The GCS knows that a driver has left, and not how."""
+    return {
+        "type": "DRIVER",
+        "job_id": job["job"],
+        "submission_id": None,
+        "status": records.RUNNING if job["ended"] is None else records.SUCCEEDED,
+        "entrypoint": job["entrypoint"],
+        "start_time": int(job["started"] * 1000),
+        "end_time": job["ended"] and int(job["ended"] * 1000),
+        "driver_node_id": job["job"][: 2 * ids.NODE_BYTES],
+    }

@@ -1,0 +1,113 @@
+"""A job's log, kept by the GCS so that it outlives the job's node.
+
+It is cut into chunks of one size, so a byte's offset says which chunk holds it. Only the last one
+grows. A long log keeps its beginning and its end.
+"""
+
+import codecs
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mesh._jobs.records import Ask
+from mesh._wire.limits import MIB
+
+CHUNK_BYTES = 64 * 1024  # Part of the stored format.
+HEAD_CHUNKS = 1 * MIB // CHUNK_BYTES  # Kept from the start of a log,
+TAIL_CHUNKS = 15 * MIB // CHUNK_BYTES  # and from its end. What lies between is dropped.
+CHUNKS_AT_ONCE = 16  # In one write or read, so that a flood of output cannot occupy the GCS.
+FOLLOW_S = 0.2  # Between reads, for whoever follows a log that has nothing new.
+
+
+def namespace(actor_id: str) -> str:
+    return f"mesh.jobs.log.v1.{actor_id}"
+
+
+def _key(index: int) -> bytes:
+    return index.to_bytes(8)
+
+
+class Writer:
+    """One thread appends, and never waits for the GCS. Another stores."""
+
+    def __init__(self, ask: Ask, actor_id: str) -> None:
+        self._ask, self._namespace = ask, namespace(actor_id)
+        self._lock = threading.Lock()
+        self._unstored: dict[int, bytes] = {}  # The oldest first.
+        self._stored: dict[int, None] = {}  # Those beyond the head.
+        self._last = b""  # The chunk that is growing.
+        self.size = 0
+        self.recent = b""  # At least the last half of a chunk.
+
+    def append(self, data: bytes) -> None:
+        with self._lock:
+            self.recent = (self.recent[-CHUNK_BYTES // 2 :] + data)[-CHUNK_BYTES:]
+            while data:
+                index, used = divmod(self.size, CHUNK_BYTES)
+                piece, data = data[: CHUNK_BYTES - used], data[CHUNK_BYTES - used :]
+                self._unstored[index] = self._last = self._last[:used] + piece
+                self.size += len(piece)
+                if index - TAIL_CHUNKS >= HEAD_CHUNKS:
+                    self._unstored.pop(index - TAIL_CHUNKS, None)
+
+    def store(self) -> bool:
+        """Whether more is waiting."""
+        with self._lock:
+            due = list(self._unstored)[:CHUNKS_AT_ONCE]
+            chunks = {index: self._unstored.pop(index) for index in due}
+        for index, chunk in chunks.items():
+            self._ask("kv_put", namespace=self._namespace, key=_key(index), value=chunk)
+            if index >= HEAD_CHUNKS:
+                self._stored[index] = None
+            while len(self._stored) > TAIL_CHUNKS:
+                del self._stored[oldest := next(iter(self._stored))]
+                self._ask("kv_delete", namespace=self._namespace, key=_key(oldest))
+        return bool(self._unstored)
+
+    def kept_bytes(self) -> int:
+        return min(self.size, (HEAD_CHUNKS + TAIL_CHUNKS) * CHUNK_BYTES)
+
+
+class Page(NamedTuple):
+    text: str
+    offset: int  # Where the next page starts.
+    more: bool  # There is more already.
+    ended: bool  # The job has ended, and this page is its last.
+
+
+def stored(ask: Ask, actor_id: str) -> list[int]:
+    return sorted(map(int.from_bytes, ask("kv_keys", namespace=namespace(actor_id))))
+
+
+def read(ask: Ask, actor_id: str, offset: int, job_has_ended: bool) -> Page:
+    """A character that is not all there yet is left for the next page."""
+    indices = [index for index in stored(ask, actor_id) if index >= offset // CHUNK_BYTES]
+    notice, data, more = "", b"", len(indices) > CHUNKS_AT_ONCE
+    for index in indices[:CHUNKS_AT_ONCE]:
+        chunk = ask("kv_get", namespace=namespace(actor_id), key=_key(index))
+        if chunk is None:  # It has just been dropped.
+            more = True
+            break
+        if (gap := index * CHUNK_BYTES - offset - len(data)) > 0:
+            notice += data.decode(errors="replace")
+            notice += f"\n[mesh dropped {gap:,} bytes here: a long log keeps only its two ends]\n"
+            offset, data = index * CHUNK_BYTES, b""
+        data += chunk[offset + len(data) - index * CHUNK_BYTES :]
+        if len(chunk) < CHUNK_BYTES:
+            more = False
+            break
+    ended = job_has_ended and not more
+    text, used = codecs.utf_8_decode(data, "replace", ended)
+    return Page(notice + text, offset + used, more, ended)
+
+
+def whole(page_of: Callable[[str, int], Page], name: str) -> str:
+    """Of a job that prints without pause, it ends after twice what a log keeps."""
+    pages = [page_of(name, 0)]
+    while pages[-1].more and len(pages) * CHUNKS_AT_ONCE < 2 * (HEAD_CHUNKS + TAIL_CHUNKS):
+        pages.append(page_of(name, pages[-1].offset))
+    return "".join(page.text for page in pages)
+
+
+def discard(ask: Ask, actor_id: str) -> None:
+    ask("kv_delete", namespace=namespace(actor_id), key=b"", prefix=True)

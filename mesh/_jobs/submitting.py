@@ -1,0 +1,82 @@
+"""Starts a job's supervisor, through a driver's session that lasts only for that.
+
+The session is not the process's own, so a program that submits may be a driver of any cluster, or
+of none. The job's packages are claimed by that session's job, which lasts as long as the supervisor.
+"""
+
+import contextlib
+import json
+import secrets
+from typing import Any
+
+from mesh._core.creating import create_actor
+from mesh._core.descriptions import describe, methods_of
+from mesh._core.joining import join
+from mesh._core.planning import resolve_runtime_env
+from mesh._core.session import Session
+from mesh._jobs import records
+from mesh._jobs.request import JobRequest
+from mesh._jobs.supervisor import JobSupervisor
+from mesh._serialization import dumps
+from mesh._wire.codec import pack
+from mesh._wire.pool import Environment
+from mesh.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+
+def submit(address: str, request: JobRequest) -> str:
+    """The record names the actor, so it comes second. Whoever makes it has the id."""
+    # Scripts that were written for Ray look for this prefix in what a submission prints.
+    name = request.submission_id or f"raysubmit_{secrets.token_hex(8)}"
+    taken = records.JobConflictError(
+        f"A job with submission id {name!r} already exists. Choose another, or delete that job."
+    )
+    with contextlib.closing(join(address, records.NAMESPACE, None)) as session:
+        session.background.shows_output = False
+        session.background.start()
+        if records.load(session.ask_gcs, "job", name) is not None:
+            raise taken
+        context = session.context
+        resolved = resolve_runtime_env(request.runtime_env, "{}", context.job, session.connection)
+        # Nothing of the submitter's own paths or folder goes with it.
+        context.environment = Environment(resolved, namespace=records.NAMESPACE, as_ray=True)
+        context.packed_environment = pack(context.environment)
+        actor = _start_supervisor(session, name, request.demand())
+        record = _new_record(name, actor.hex(), request, json.loads(resolved))
+        # A put may be repeated across a restart of the GCS, so its own answer does not tell.
+        records.save(session.ask_gcs, "job", name, record, overwrite=False)
+        if (records.load(session.ask_gcs, "job", name) or {}).get("actor") != actor.hex():
+            session.ask_gcs("kill_actor", actor=actor)
+            raise taken
+    return name
+
+
+def _start_supervisor(session: Session, name: str, demand: dict[str, Any]) -> bytes:
+    options = {"num_cpus": 0, "lifetime": "detached", **demand}
+    heads = [node for node in session.ask_gcs("nodes") if node["alive"] and node["head"]]
+    if heads and not demand:  # It is the node least likely to be taken away.
+        head = NodeAffinitySchedulingStrategy(heads[0]["node"], soft=True)
+        options["scheduling_strategy"] = head
+    code, _ = dumps(JobSupervisor)
+    assert isinstance(code, bytes)
+    description = describe(JobSupervisor.__name__, *methods_of(JobSupervisor), options)
+    arguments = (("submission_id",), (name,), dict[str, Any]())
+    handle = create_actor(session, description, (code, ()), options, arguments)
+    return bytes.fromhex(handle._actor_id.hex())
+
+
+def _new_record(name: str, actor: str, request: JobRequest, runtime_env: Any) -> records.Record:
+    return {
+        "submission_id": name,
+        "actor": actor,
+        "entrypoint": request.entrypoint,
+        "metadata": dict(request.metadata or {}),
+        "runtime_env": runtime_env,
+        "status": records.PENDING,
+        "message": "The job has not started yet.",
+        "error_type": None,
+        "start_time": records.now_ms(),
+        "end_time": None,
+        "node": None,
+        "exit_code": None,
+        "log_bytes": 0,  # Once it has ended; None once its log has been dropped.
+    }

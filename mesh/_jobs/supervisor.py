@@ -1,0 +1,171 @@
+"""The detached actor that runs one job's command, keeps its log, and ends its processes.
+
+Being an actor gives it the job's resources and runtime environment, and a death that the GCS
+records. It takes no calls: it and the job's owners meet in the job's records.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+import mesh
+from mesh._core import state
+from mesh._jobs import driver, logs, records
+
+POLL_S = 0.2  # Between stores of the log, and looks for a request to stop.
+RECORD_S = 60.0  # The record follows the actor. If it has not in this long, its submitter has died.
+STOP_GRACE_S = 3.0  # Between SIGTERM and SIGKILL, unless RAY_JOB_STOP_WAIT_TIME_S says.
+LAST_OUTPUT_S = 5.0  # For the pipe to close, in case a process that cannot be killed holds it.
+QUOTED_LINES, QUOTED_CHARACTERS = 20, 4_000  # Of the log, in a failure's message.
+_SET_CHILD_SUBREAPER = 36
+
+
+class JobSupervisor:
+    def __init__(self, submission_id: str) -> None:
+        self._id, self._session = submission_id, state.require()
+        self._ask, self._actor = self._session.ask_gcs, self._session.context.actor().hex()
+        self._log = logs.Writer(self._ask, self._actor)
+        self._itself = mesh.get_runtime_context().current_actor
+        threading.Thread(target=self._live, name="mesh-job", daemon=True).start()
+
+    def _live(self) -> None:
+        try:
+            if (record := self._own_record()) is not None:
+                try:
+                    outcome = self._run(record)
+                except Exception:
+                    text = f"The job's supervisor failed:\n{traceback.format_exc()}"
+                    outcome = _failure("JOB_ENTRYPOINT_COMMAND_START_ERROR", text)
+                while self._log.store():
+                    pass
+                records.update(self._ask, record, log_bytes=self._log.kept_bytes(), **outcome)
+        finally:
+            self._itself.__ray_terminate__.remote()
+
+    def _own_record(self) -> records.Record | None:
+        deadline = time.monotonic() + RECORD_S
+        while (record := records.load(self._ask, "job", self._id)) is None:
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(POLL_S / 10)
+        return record if record["actor"] == self._actor else None
+
+    def _is_stopped(self) -> bool:
+        return records.load(self._ask, "stop", self._actor) is not None
+
+    def _run(self, record: records.Record) -> dict[str, Any]:
+        stopped = {"status": records.STOPPED, "message": "The job was stopped."}
+        if self._is_stopped():
+            return stopped
+        grace_s = float(os.environ.get("RAY_JOB_STOP_WAIT_TIME_S", STOP_GRACE_S))
+        node = self._session.context.node.hex()
+        records.update(
+            self._ask, record, status=records.RUNNING, message="The job is running.", node=node
+        )
+        command = _Command(record["entrypoint"], self._variables(), self._log)
+        try:
+            while not command.exited.wait(POLL_S):
+                self._log.store()
+                if self._is_stopped():
+                    return stopped
+        finally:
+            command.end(grace_s)
+        if (code := command.code) == 0:
+            return {"status": records.SUCCEEDED, "message": "The job succeeded.", "exit_code": 0}
+        text = f"The job's command {_describe_exit(code)}."
+        lines = self._log.recent.decode(errors="replace").splitlines()[-QUOTED_LINES:]
+        if lines:
+            text += " Its last output was:\n" + "\n".join(lines)[-QUOTED_CHARACTERS:]
+        return {**_failure("JOB_ENTRYPOINT_COMMAND_ERROR", text), "exit_code": code}
+
+    def _variables(self) -> dict[str, str]:
+        """`python` is this node's, and `import ray` is redirected, as it is in this process."""
+        address = self._session.context.cluster_address
+        folders = os.environ.get("PATH", os.defpath).split(os.pathsep)
+        if (own := os.path.dirname(sys.executable)) not in folders:
+            folders.insert(0, own)
+        return {
+            "PYTHONUNBUFFERED": "1",
+            **os.environ,
+            "PATH": os.pathsep.join(folders),
+            "MESH_ADDRESS": address,
+            "RAY_ADDRESS": address,
+            driver.SUBMISSION: self._id,
+            driver.RUN_DIRECTORY: self._session.run_directory,
+        }
+
+
+class _Command:
+    """A shell command, and all that it starts.
+
+    This process adopts their orphans, so a daemon is still found among its descendants. They stay
+    in its session, which the pool ends if this process is killed.
+    """
+
+    def __init__(self, line: str, variables: dict[str, str], log: logs.Writer) -> None:
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        self.code, self.exited, self._log = 0, threading.Event(), log
+        self._process = subprocess.Popen(
+            line,
+            shell=True,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+        )
+        self._reader = threading.Thread(target=self._read, name="mesh-job-log", daemon=True)
+        self._reaper = threading.Thread(target=self._reap, name="mesh-job-reaper", daemon=True)
+        self._reader.start()
+        self._reaper.start()
+
+    def _read(self) -> None:
+        assert self._process.stdout is not None
+        while data := os.read(self._process.stdout.fileno(), logs.CHUNK_BYTES):
+            self._log.append(data)
+
+    def _reap(self) -> None:
+        """Ends when no descendant is left."""
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                pid, status = os.wait()
+                if pid == self._process.pid:
+                    self.code = self._process.returncode = os.waitstatus_to_exitcode(status)
+                    self.exited.set()
+
+    def end(self, grace_s: float) -> None:
+        self._reaper.join(POLL_S / 10 if self.exited.is_set() else 0)
+        if self._reaper.is_alive():
+            _signal_descendants(signal.SIGTERM)
+            self._reaper.join(grace_s)
+        deadline = time.monotonic() + LAST_OUTPUT_S
+        while self._reaper.is_alive() and time.monotonic() < deadline:
+            _signal_descendants(signal.SIGKILL)
+            self._reaper.join(POLL_S)
+        self._reader.join(LAST_OUTPUT_S)
+
+
+def _signal_descendants(number: int) -> None:
+    import psutil
+
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _failure(kind: str, message: str) -> dict[str, Any]:
+    return {"status": records.FAILED, "error_type": kind, "message": message}
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"failed with exit code {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"

@@ -1,0 +1,238 @@
+"""Submit a command to a cluster, where it runs on after the submitter has gone."""
+
+import asyncio
+import dataclasses
+import enum
+import os
+import weakref
+from collections.abc import AsyncIterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from mesh._jobs.logs import FOLLOW_S, whole
+from mesh._jobs.request import JobRequest
+
+if TYPE_CHECKING:
+    from mesh._jobs.board import Board
+    from mesh._jobs.web import WebBoard
+
+__all__ = [
+    "DriverInfo",
+    "JobDetails",
+    "JobErrorType",
+    "JobInfo",
+    "JobStatus",
+    "JobSubmissionClient",
+    "JobType",
+]
+
+
+class JobStatus(enum.StrEnum):
+    PENDING = "PENDING"  # It waits for resources, or for its runtime environment.
+    RUNNING = "RUNNING"
+    STOPPED = "STOPPED"
+    SUCCEEDED = "SUCCEEDED"
+    FAILED = "FAILED"
+
+    def is_terminal(self) -> bool:
+        return self not in (JobStatus.PENDING, JobStatus.RUNNING)
+
+
+class JobType(enum.StrEnum):
+    SUBMISSION = "SUBMISSION"
+    DRIVER = "DRIVER"  # A program that connected by itself.
+
+
+class JobErrorType(enum.StrEnum):
+    RUNTIME_ENV_SETUP_FAILURE = "RUNTIME_ENV_SETUP_FAILURE"
+    JOB_SUPERVISOR_ACTOR_START_FAILURE = "JOB_SUPERVISOR_ACTOR_START_FAILURE"
+    JOB_SUPERVISOR_ACTOR_DIED = "JOB_SUPERVISOR_ACTOR_DIED"
+    JOB_ENTRYPOINT_COMMAND_START_ERROR = "JOB_ENTRYPOINT_COMMAND_START_ERROR"
+    JOB_ENTRYPOINT_COMMAND_ERROR = "JOB_ENTRYPOINT_COMMAND_ERROR"
+
+
+@dataclasses.dataclass
+class DriverInfo:
+    id: str
+    node_ip_address: str
+    pid: str
+
+
+@dataclasses.dataclass(kw_only=True)
+class JobInfo:
+    """Times are in milliseconds since the epoch."""
+
+    status: JobStatus
+    entrypoint: str
+    message: str | None = None
+    error_type: JobErrorType | None = None
+    start_time: int | None = None
+    end_time: int | None = None
+    metadata: dict[str, str] | None = None
+    runtime_env: dict[str, Any] | None = None
+    driver_agent_http_address: str | None = None  # Always None.
+    driver_node_id: str | None = None
+    driver_exit_code: int | None = None
+
+
+@dataclasses.dataclass(kw_only=True)
+class JobDetails(JobInfo):
+    type: JobType
+    job_id: str | None = None  # Of its driver, once the command has called `init`.
+    submission_id: str | None = None
+    driver_info: DriverInfo | None = None
+
+    def model_dump(self) -> Mapping[str, Any]:
+        """Return the fields as a dict."""
+        return dataclasses.asdict(self)
+
+    dict = model_dump
+
+
+class JobSubmissionClient:
+    """Submits, follows and stops a cluster's jobs. It does not make this process a driver.
+
+    `address` is the cluster's (`host:port`, or anything else that `init` takes), or its dashboard's
+    (`http://host:port`). Without it, MESH_ADDRESS decides; then RAY_API_SERVER_ADDRESS and
+    RAY_ADDRESS; then this driver's cluster; and then one that runs on this machine. `cookies`,
+    `headers` and `verify` are for a dashboard. `metadata` is added to every job's.
+
+    An unknown id, or one that is taken, is a RuntimeError. A cluster that does not answer is a
+    ConnectionError.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        create_cluster_if_needed: bool = False,
+        cookies: Mapping[str, str] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        verify: bool | str = True,
+    ) -> None:
+        if create_cluster_if_needed:
+            raise ValueError("mesh does not have create_cluster_if_needed: start a cluster first.")
+        self._address, self._metadata = _choose_address(address), dict(metadata or {})
+        self._board: Board | WebBoard
+        if self._address.startswith(("http://", "https://")):
+            from mesh._jobs import web
+
+            jar = "; ".join(f"{name}={text}" for name, text in (cookies or {}).items())
+            sent = {**({"Cookie": jar} if jar else {}), **(headers or {})}
+            self._board = web.WebBoard(self._address, sent, verify)
+            self._board.version()
+        else:
+            from mesh._jobs import board
+            from mesh._state import State
+
+            cluster = State(self._address, timeout_s=board.ANSWER_S)
+            weakref.finalize(self, cluster.close)
+            cluster.ask_gcs("status")
+            self._board = board.Board(cluster, self._address)
+
+    def get_address(self) -> str:
+        return self._address
+
+    def submit_job(
+        self,
+        *,
+        entrypoint: str,
+        job_id: str | None = None,
+        runtime_env: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        submission_id: str | None = None,
+        entrypoint_num_cpus: float | None = None,
+        entrypoint_num_gpus: float | None = None,
+        entrypoint_memory: int | None = None,
+        entrypoint_resources: Mapping[str, float] | None = None,
+        entrypoint_label_selector: Mapping[str, str] | None = None,
+    ) -> str:
+        """Start a shell command on the cluster, and return its submission id without waiting.
+
+        It runs on the head, unless an `entrypoint_...` option reserves something for the command
+        itself. `job_id` is the older name of `submission_id`.
+        """
+        if self._metadata:
+            metadata = {**self._metadata, **(metadata or {})}
+        request = JobRequest(
+            entrypoint,
+            job_id if submission_id is None else submission_id,
+            runtime_env,
+            metadata,
+            entrypoint_num_cpus,
+            entrypoint_num_gpus,
+            entrypoint_memory,
+            entrypoint_resources,
+            entrypoint_label_selector,
+        )
+        return self._board.submit(request)
+
+    def get_job_info(self, job_id: str) -> JobDetails:
+        """Here and below, `job_id` is a submission's id or its driver's job id."""
+        return _details(self._board.details(_checked(job_id)))
+
+    def get_job_status(self, job_id: str) -> JobStatus:
+        return self.get_job_info(job_id).status
+
+    def list_jobs(self) -> list[JobDetails]:
+        """Return the submitted jobs, newest first, and then other drivers."""
+        return [_details(each) for each in self._board.everything()]
+
+    def get_job_logs(self, job_id: str) -> str:
+        """Return what the command, and the workers of its driver, have printed so far."""
+        return whole(self._board.log, _checked(job_id))
+
+    async def tail_job_logs(self, job_id: str) -> AsyncIterator[str]:
+        """Yield the log from its start, in pieces, until the job ends."""
+        offset, ended = 0, False
+        while not ended:
+            page = await asyncio.to_thread(self._board.log, _checked(job_id), offset)
+            text, offset, more, ended = page
+            if text:
+                yield text
+            if not (more or ended):
+                await asyncio.sleep(FOLLOW_S)
+
+    def stop_job(self, job_id: str) -> bool:
+        """Send its processes SIGTERM, and later SIGKILL. Return at once: whether it had not ended."""
+        return self._board.stop(_checked(job_id))
+
+    def delete_job(self, job_id: str) -> bool:
+        """Delete the record and the log of a job that has ended."""
+        self._board.delete(_checked(job_id))
+        return True
+
+
+def _checked(job_id: Any) -> str:
+    if not isinstance(job_id, str):
+        raise TypeError(f"A job's id must be a string, not {type(job_id).__name__}.")
+    return job_id
+
+
+def _details(fields: Mapping[str, Any]) -> JobDetails:
+    known = {field.name for field in dataclasses.fields(JobDetails)}
+    details = JobDetails(**{name: value for name, value in fields.items() if name in known})
+    details.status, details.type = JobStatus(details.status), JobType(details.type)
+    details.error_type = details.error_type and JobErrorType(details.error_type)
+    if fields.get("driver_info"):
+        details.driver_info = DriverInfo(**fields["driver_info"])
+    return details
+
+
+def _choose_address(address: str | None) -> str:
+    from mesh import _launch
+    from mesh._core import state
+
+    if not isinstance(address, str | None):
+        raise TypeError(f"address must be a string such as 'host:port', not {address!r}.")
+    variables = ("MESH_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
+    for each in (address, *map(os.environ.get, variables)):
+        if each and each.strip() not in ("", "auto"):
+            return each.strip()
+    if state.session is not None:
+        return state.session.context.cluster_address
+    if found := _launch.find_local_cluster():
+        return found
+    raise ConnectionError(
+        "No cluster runs on this machine. Start one with `mesh start --head`, give its address, or "
+        "set MESH_ADDRESS."
+    )
