@@ -13,6 +13,7 @@ import time
 
 rt = importlib.import_module(sys.argv[1] if len(sys.argv) > 1 else "mesh")
 DRIVERS, TASKS, BACKLOG = 4, 5000, 100_000
+CALLERS, CALLS = 8, 200  # Each caller makes that many calls to each of as many actors.
 
 
 @rt.remote
@@ -20,10 +21,17 @@ def inc(x):
     return x + 1
 
 
-@rt.remote(num_cpus=0, resources={"far": 0.1})
+@rt.remote(num_cpus=0, resources={"far": 0.01})
 class Echo:
     def echo(self, x):
         return x
+
+
+@rt.remote(num_cpus=0, resources={"far": 0.01})
+class Caller:
+    def call(self, actors, count):
+        refs = [actor.echo.remote(n) for n in range(count) for actor in actors]
+        assert rt.get(refs) == [n for n in range(count) for _ in actors]
 
 
 def report(name, value, unit):
@@ -47,6 +55,14 @@ def burst():
 
 def round_trips(actor, count):
     assert [rt.get(actor.echo.remote(n)) for n in range(count)] == list(range(count))
+
+
+def many_to_many():
+    actors, callers = ([cls.remote() for _ in range(CALLERS)] for cls in (Echo, Caller))
+    return rate(
+        lambda: rt.get([caller.call.remote(actors, CALLS) for caller in callers]),
+        CALLERS * CALLERS * CALLS,
+    )
 
 
 def several_drivers(address):
@@ -98,6 +114,7 @@ def main():
         report("task throughput", rate(burst, TASKS), "/s")
         report("actor round trips", rate(lambda: round_trips(actor, 500), 500), "/s")
         report(f"task throughput of {DRIVERS} drivers", several_drivers(cluster.address), "/s")
+        report(f"calls of {CALLERS} callers to {CALLERS} actors", many_to_many(), "/s")
         under_a_backlog(actor)
     finally:
         rt.shutdown()

@@ -15,7 +15,7 @@ import os
 import resource
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import psutil
@@ -45,21 +45,28 @@ def processes(cluster):
     return kinds
 
 
-def count(process, tcp):
-    """Threads, local sockets, TCP sockets and all descriptors."""
+def count(process, peers):
+    """Threads, local sockets, the processes that it has TCP links with, and all descriptors."""
     targets = [
         os.readlink(path) for path in Path(f"/proc/{process.pid}/fd").iterdir() if path.exists()
     ]
-    sockets = [target[8:-1] for target in targets if target.startswith("socket:")]
-    remote = sum(inode in tcp for inode in sockets)
-    return process.num_threads(), len(sockets) - remote, remote, len(targets)
+    sockets = sum(target.startswith("socket:") for target in targets)
+    links = Counter(peers[process.pid])
+    listeners = links.pop(None, 0)
+    # Two managers that first speak at the same moment each open a connection.
+    assert listeners <= 1 and max(links.values(), default=0) <= 2, f"{process} has {links}"
+    return process.num_threads(), sockets - len(peers[process.pid]), len(links), len(targets)
 
 
 def most_of_each_kind(cluster):
-    tcp = {line.split()[9] for line in Path("/proc/net/tcp").read_text().splitlines()[1:]}
+    connections = [each for each in psutil.net_connections("tcp") if each.pid]
+    owners = {(each.laddr, each.raddr): each.pid for each in connections}
+    peers = defaultdict(list)
+    for each in connections:
+        peers[each.pid].append(owners.get((each.raddr, each.laddr)))
     kinds = processes(cluster)
     return {
-        kind: [max(column) for column in zip(*(count(p, tcp) for p in kinds[kind]), strict=True)]
+        kind: [max(column) for column in zip(*(count(p, peers) for p in kinds[kind]), strict=True)]
         for kind in KINDS
     }
 
@@ -114,16 +121,14 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             results.append(measure(nodes, Path(folder)))
     print(f"\nThe most in any one process, with {' / '.join(map(str, sizes))} nodes\n")
-    print(
-        "| Process | Threads | Local sockets | TCP sockets | Descriptors |\n|---|---|---|---|---|"
-    )
+    print("| Process | Threads | Local sockets | TCP peers | Descriptors |\n|---|---|---|---|---|")
     for kind in KINDS:
         columns = zip(*(most[kind] for most in results), strict=True)
         print("|", " | ".join([kind, *(" / ".join(map(str, each)) for each in columns)]), "|")
     for nodes, most in zip(sizes, results, strict=True):
         for kind in KINDS:
             (threads, local, tcp, _), first = most[kind], results[0][kind]
-            per_node = {"gcs": 1, "head's node": 2}.get(kind, 0)  # Managers may dial each other.
+            per_node = kind in ("gcs", "head's node")
             assert threads <= first[0] and local <= first[1], f"{kind} grows with the cluster"
             assert tcp <= first[2] + per_node * nodes, f"{kind} has too many links"
 

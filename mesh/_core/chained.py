@@ -1,9 +1,8 @@
 """Gives a task that was sent ahead the result of the one before it, which it depends on."""
 
+from mesh._wire.codec import make
 from mesh._wire.tasks import RETURNED, Done, Run
 from mesh._wire.values import INLINE, PREVIOUS
-
-_new = tuple.__new__
 
 
 def completed(run: Run, last: Done | None) -> Run | None:
@@ -15,5 +14,5 @@ def completed(run: Run, last: Done | None) -> Run | None:
             if not last.values or (result := last.values[0]).kind != INLINE or result.refs:
                 return None
             values = (*run.values[:at], result, *run.values[at + 1 :])
-            return _new(Run, (run.submit, run.attempt, values, 0.0, 0))
+            return make(Run, (run.submit, run.attempt, values, 0.0, 0))
     return run

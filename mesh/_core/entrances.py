@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mesh._core.connection import Connection
+from mesh._wire.codec import make
 from mesh._wire.shortcuts import (
     ANSWER_HEADER,
     CALL_HEADER,
@@ -20,7 +21,6 @@ from mesh._wire.tasks import RETURNED, Done, Run, Submit, Trace
 from mesh._wire.values import INLINE
 
 TRACES_A_MESSAGE = 512
-_new = tuple.__new__
 
 
 class Entrance:
@@ -47,7 +47,7 @@ class Entrance:
             self._options[number] = frame[CALL_HEADER.size : at]
         fields = (task, self._options[number], frame[at:size], (), (), (), parent, 0, True)
         self._running[task] = self
-        return _new(Run, (_new(Submit, fields), DIRECT, (), 0.0, 0))
+        return make(Run, (make(Submit, fields), DIRECT, (), 0.0, 0))
 
     def _rest(self, size: int) -> bytes:
         self.read_bytes += size - LEAST_CALL_BYTES

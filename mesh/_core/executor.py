@@ -20,12 +20,12 @@ from mesh._core.invoking import Invoking, Outcome, call
 from mesh._core.pipes import ActorEnd
 from mesh._core.shortcuts import Shortcuts
 from mesh._serialization import loads
+from mesh._wire.codec import make
 from mesh._wire.session import Leaving, Quit
 from mesh._wire.shortcuts import DIRECT, ENTER, Expect
 from mesh._wire.tasks import CREATION, DECLINED, RETURNED, TASK, Abort, Consumed, Done, Run
 from mesh._wire.values import Fault
 
-_new = tuple.__new__
 ABORTS_KEPT = 1024  # That came before their attempts had started, or after they had ended.
 
 
@@ -93,7 +93,7 @@ class Executor:
         execution.interrupt = execution.resume = None
         if outcome is not None and self._connection.failure is None:
             elapsed_s = perf_counter() - began_at
-            self._last = done = _new(
+            self._last = done = make(
                 Done, (*key, *outcome, elapsed_s, time() - elapsed_s, self._pid)
             )
             if run.attempt == DIRECT:

@@ -30,7 +30,6 @@ from mesh._wire.tasks import (
 from mesh._wire.values import INLINE, RAISED, Fault, Value
 from mesh.exceptions import MeshError, ObjectLostError
 
-_new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 CACHED = 4096  # Routines, and functions. Then each cache starts afresh.
 CACHED_CODE_BYTES = 32 << 20  # Likewise: what a function has captured may be pinned in the store.
 ERROR_BYTES = 16 << 20  # An exception that pickles larger arrives as its text.

@@ -8,10 +8,10 @@ from mesh._core.connection import error_for
 from mesh._core.refs import id_of
 from mesh._serialization import Layout, dumps, loads, loads_exception
 from mesh._wire import ids
+from mesh._wire.codec import make
 from mesh._wire.limits import INLINE_BYTES
 from mesh._wire.values import INLINE, RAISED, STORED, Value, fault_in
 
-_new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 TINY_BYTES = 256  # Not worth a block in the store, whatever else is going on.
 
 
@@ -52,7 +52,7 @@ class Packing:
         if holders:
             keep += holders
         elif may_inline and type(data) is bytes and len(data) <= self.inline_bytes:
-            return _new(Value, (INLINE, data, 0, ()))
+            return make(Value, (INLINE, data, 0, ()))
         return self.place(data, holders, object_id, attempt, may_inline)
 
     def place(

@@ -12,7 +12,7 @@ from mesh._core.connection import Connection
 from mesh._core.holds import Holds
 from mesh._serialization import dumps_arguments
 from mesh._wire.channel import READ_BYTES
-from mesh._wire.codec import pack, unpack
+from mesh._wire.codec import make, pack, unpack
 from mesh._wire.session import Put, Ready
 from mesh._wire.shortcuts import (
     ANSWER_HEADER,
@@ -37,7 +37,6 @@ STALLED_ROUNDS, IDLE_ROUNDS = 3, 50
 READ_EVERY = 64  # Calls, after which a caller that only submits makes room for more answers.
 OPTIONS_KEPT = 1024  # On one shortcut. Then it is handed over.
 
-_new = tuple.__new__
 _ONE_READ = (READ_BYTES,)
 
 
@@ -151,8 +150,8 @@ class Shortcuts:
                     break
                 at = start + size
                 if task in private:  # Or else its ref has been dropped.
-                    private[task] = value = _new(Value, (INLINE, data[start:at], 0, ()))
-                    arrive(_new(Ready, (task, value)))
+                    private[task] = value = make(Value, (INLINE, data[start:at], 0, ()))
+                    arrive(make(Ready, (task, value)))
                 unanswered.pop(task, None)
         shortcut.chunks = [data[at:]] if at < len(data) else []
 

@@ -14,7 +14,7 @@ from mesh._core.shortcuts import READ_EVERY, Shortcuts
 from mesh._core.streams import ObjectRefGenerator
 from mesh._serialization import Layout, dumps_arguments, loads, make_error
 from mesh._wire import ids
-from mesh._wire.codec import pack
+from mesh._wire.codec import make, pack
 from mesh._wire.limits import DETACHED_BYTES, MIB
 from mesh._wire.session import Put
 from mesh._wire.tasks import STREAMING, Options, Submit
@@ -25,7 +25,6 @@ from mesh._wire.values import Value
 MOST_UNASKED = 32
 COPIED_BYTES = 1024  # A private object up to this size is copied into a call that is given it.
 MOST_REFS = 500_000  # In the arguments of one task. More would not fit in a message.
-_new = tuple.__new__
 
 
 class Template:
@@ -162,7 +161,7 @@ class Submitter:
             depth,
             watch,
         )
-        return _new(Submit, fields)
+        return make(Submit, fields)
 
     def _set_refs_aside(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -25,6 +25,8 @@ _SCALARS = (bool, bytes, float, int, str, types.NoneType)
 Recurring = Annotated[bytes, "recurring"]
 _RECURRING_KEPT, _RECURRING_BYTES = 1024, 64 << 10  # Then it starts afresh; larger are not kept.
 
+# `make(Record, fields)` is twice as fast as a NamedTuple's own constructor, and has no defaults.
+make = tuple.__new__
 _unpack = functools.partial(msgpack.unpackb, use_list=False, strict_map_key=False)
 _numbers: dict[type, int] = {}
 _classes: dict[int, type] = {}
@@ -147,7 +149,7 @@ class _Source:
     def __init__(self, trusted: bool) -> None:
         self._trusted = trusted
         self.lines: list[str] = []
-        self.scope: dict[str, Any] = {"new": tuple.__new__}
+        self.scope: dict[str, Any] = {"new": make}
         self._names = (f"v{number}" for number in itertools.count())
 
     def check(self, annotation: Any, name: str, indent: str) -> None:

@@ -24,6 +24,11 @@ def compute(seconds, seed, size, *inputs):
     return value(seed, size, *inputs)
 
 
+@mesh.remote(max_retries=-1)
+def fold(previous, size):
+    return value(len(previous), size, previous)
+
+
 @mesh.remote
 def leave_mark(seconds, seed, path):
     with open(path, "a") as marks:
@@ -84,9 +89,9 @@ class Clerk:
     def __init__(self, seal):
         self._seal, self._last, self._kept = value(0, INLINE, seal), {}, None
 
-    def note(self, caller, number, padding=b""):
+    def note(self, caller, number, padding=b"", seconds=0.03):
         """What this life of the actor last heard from the caller, and what it was built from."""
-        time.sleep(0.03)
+        time.sleep(seconds)
         previous, self._last[caller] = self._last.get(caller), number
         return number, previous, self._seal
 

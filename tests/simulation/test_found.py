@@ -230,3 +230,25 @@ def test_a_node_declared_dead_before_its_first_view_joins_again(nodes):
     nodes.gcs.on_command(Request(0, b"", "remove_node", {"node": node.id.hex()}))
     nodes.world.wait(2.0)
     assert [order.again for order in orders if type(order) is Stop] == [True]
+
+
+def test_a_cancel_reaches_the_children_of_an_earlier_attempt_on_another_node(nodes):
+    home, other = join(nodes, 2)
+
+    def spawn(scope):
+        if scope.work.runs == 1:
+            yield from scope.task(behaviour={"takes_s": 1000}, demand=on(other))
+        else:
+            yield from scope.sleep(1000)
+
+    def program(scope):
+        behaviour = {"body": spawn, "misdeed": "raise retriably", "bad_runs": 1}
+        options = {"demand": on(other), "retries": 1, "retry_delay_s": 5.0}
+        parent = yield from scope.task(behaviour=behaviour, **options)
+        yield 2.0
+        assert len(other.parts.tasks.table) == 1
+        scope.cancel(parent, recursive=True)
+        yield 1.0
+        assert not other.parts.tasks.table
+
+    play(home, program)

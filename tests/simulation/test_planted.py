@@ -2,16 +2,18 @@
 
 import pytest
 
+from mesh._core.shortcuts import Shortcuts
 from mesh._wire import link
 from mesh_daemons.node.lending import Lending
 from mesh_daemons.node.order import CallerOrder
 from mesh_daemons.node.records import Task
 from mesh_daemons.node.resources import Resources
-from mesh_daemons.node.tasks import Tasks
+from mesh_daemons.node.stopping import Stopping
 from tests.simulation.simulation import simulate
 from tests.simulation.world import Violation
 
 acquire, take, unblock = Resources.acquire, link.Links._take, CallerOrder.unblock
+by_shortcut = Shortcuts.take
 
 
 def sender_does_not_hold_refs_in_transit(self, node, message, refs):
@@ -44,6 +46,10 @@ def a_dead_nodes_holds_are_kept(self, node):
     pass
 
 
+def a_call_overtakes_a_shortcut(self, actor, submit, plain):
+    return plain and by_shortcut(self, actor, submit, plain)
+
+
 @pytest.mark.parametrize(
     ("cls", "method", "bug", "caught_as"),
     [
@@ -52,8 +58,9 @@ def a_dead_nodes_holds_are_kept(self, node):
         (Task, "may_retry", one_retry_too_many, "ran too often"),
         (CallerOrder, "unblock", held_up_calls_go_on_backwards, "out of order"),
         (link.Links, "_take", link_skips_a_gap, "a link lost"),
-        (Tasks, "on_node_lost", a_lost_node_goes_unnoticed, "a hang|not freed"),
+        (Stopping, "on_node_lost", a_lost_node_goes_unnoticed, "a hang|not freed"),
         (Lending, "on_node_gone", a_dead_nodes_holds_are_kept, "not freed|a leak"),
+        (Shortcuts, "take", a_call_overtakes_a_shortcut, "out of order"),
     ],
 )
 def test_a_planted_bug_is_caught_and_its_seed_replays_it(monkeypatch, cls, method, bug, caught_as):

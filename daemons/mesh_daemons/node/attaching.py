@@ -66,7 +66,7 @@ class Attaching:
         if session.role == DRIVER:
             volunteers = parts.workers.volunteers
             parts.workers.volunteers = {k: v for k, v in volunteers.items() if v[0] != name}
-            parts.tasks.cancel_job(session.job, only_drivers=True)
+            parts.stopping.cancel_job(session.job, only_drivers=True)
         parts.sessions.close(session)
         parts.shortcuts.sweep()
 

@@ -5,7 +5,7 @@ or the task is recalled, it is declined, and waits for its argument as if it had
 """
 
 from mesh._wire.values import INLINE, PREVIOUS, Value
-from mesh_daemons.node.attempts import Attempts
+from mesh_daemons.node.attempts import Attempt, Attempts
 from mesh_daemons.node.objects import Objects
 from mesh_daemons.node.post import Post
 from mesh_daemons.node.queues import Queue, Queues
@@ -47,7 +47,8 @@ class Chaining:
                 self._extend(worker)
 
     def _extend(self, worker: Worker) -> None:
-        last, batch, me = next(reversed(worker.attempts), (b"",))[0], [], self._post.me
+        last, me = next(reversed(worker.attempts), (b"",))[0], self._post.me
+        batch: list[Attempt] = []
         queue: Queue = worker.owner
         have = len(worker.attempts)
         while (task := self.followers.get(last)) is not None:

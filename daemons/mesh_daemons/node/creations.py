@@ -19,6 +19,7 @@ from mesh_daemons.node.cluster import Cluster
 from mesh_daemons.node.objects import Objects
 from mesh_daemons.node.plans import Plans
 from mesh_daemons.node.post import Post
+from mesh_daemons.node.stopping import Stopping
 from mesh_daemons.node.tasks import Constructed, Tasks
 
 # An actor whose handles were all dropped gets this long to finish its constructor.
@@ -35,10 +36,16 @@ class _Creation:
 
 class Creations:
     def __init__(
-        self, post: Post, cluster: Cluster, objects: Objects, plans: Plans, tasks: Tasks
+        self,
+        post: Post,
+        cluster: Cluster,
+        objects: Objects,
+        plans: Plans,
+        tasks: Tasks,
+        stopping: Stopping,
     ) -> None:
         self._post, self._cluster, self._objects = post, cluster, objects
-        self._plans, self._tasks = plans, tasks
+        self._plans, self._tasks, self._stopping = plans, tasks, stopping
         self.table: dict[bytes, _Creation] = {}
         self._handled: set[bytes] = set()  # Created here, and some handle is left.
         self._dropped: dict[bytes, float] = {}  # When, for those not yet constructed.
@@ -92,7 +99,7 @@ class Creations:
 
     def _abandon(self, actor: bytes, fault: Fault) -> None:
         if (task := self._tasks.table.get(actor)) is not None:
-            self._tasks.abandon(task, fault)
+            self._stopping.abandon(task, fault)
 
     def on_freed(self, actor: bytes) -> None:
         if actor in self._handled:

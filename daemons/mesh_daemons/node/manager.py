@@ -50,7 +50,7 @@ class Manager(Machine):
             tasks.Done: self._on_done,
             tasks.Yielded: self._on_yielded,
             tasks.Consumed: self._on_consumed,
-            tasks.Cancel: parts.tasks.on_cancel,
+            tasks.Cancel: parts.stopping.on_cancel,
             tasks.Abort: parts.runner.on_abort,
             session.Blocked: parts.runner.on_blocked,
             session.Leaving: parts.runner.on_leaving,
@@ -77,7 +77,7 @@ class Manager(Machine):
             ),
             directory.JobEnded: self._on_job_ended,
             CallFailed: parts.tasks.on_call_failed,
-            CancelChildren: parts.tasks.on_cancel_children,
+            CancelChildren: parts.stopping.on_cancel_children,
             Constructed: parts.creations.on_constructed,
         }
 
@@ -252,7 +252,7 @@ class Manager(Machine):
         self.membership.beat()
 
     def _on_job_ended(self, _: bytes, ended: directory.JobEnded) -> None:
-        self.parts.tasks.cancel_job(ended.job, only_drivers=False)
+        self.parts.stopping.cancel_job(ended.job, only_drivers=False)
         self.parts.runner.on_job_ended(ended.job)
         self.parts.sessions.on_job_ended(ended.job)
 
@@ -304,7 +304,7 @@ class Manager(Machine):
         parts.fetching.on_node_gone(node)
         parts.lending.on_node_gone(node)
         parts.runner.on_node_gone(node)
-        parts.tasks.on_node_lost(node, gone.cause)
+        parts.stopping.on_node_lost(node, gone.cause)
         parts.relay.on_peer_lost(node)
         parts.relay.on_sender_lost(node)
         parts.queues.changed = True
@@ -332,7 +332,7 @@ class Manager(Machine):
             parts.calls.flying_to(peer)
         else:
             parts.fetching.on_unreachable(peer)
-            parts.tasks.on_node_lost(peer, None)
+            parts.stopping.on_node_lost(peer, None)
             parts.relay.on_peer_lost(peer)
 
     def _on_restarted(self, peer: bytes, _: events.Restarted) -> None:

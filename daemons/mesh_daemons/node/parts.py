@@ -20,6 +20,7 @@ from mesh_daemons.node.runner import Runner
 from mesh_daemons.node.scheduler import Scheduler
 from mesh_daemons.node.sessions import Sessions
 from mesh_daemons.node.shortcuts import Shortcuts
+from mesh_daemons.node.stopping import Stopping
 from mesh_daemons.node.tasks import Tasks
 from mesh_daemons.node.workers import Tickets, Workers
 
@@ -49,7 +50,8 @@ class Parts:
         self.tasks = Tasks(
             post, cluster, objects, fetching, self.runner, self.routing, self.calls, self.chaining
         )
-        self.creations = Creations(post, cluster, objects, self.plans, self.tasks)
+        self.stopping = Stopping(post, cluster, self.routing, self.calls, self.tasks)
+        self.creations = Creations(post, cluster, objects, self.plans, self.tasks, self.stopping)
         self.shortcuts = Shortcuts(
             post, self.plans, objects, self.sessions, self.hosting, self.runner, self.tasks
         )

@@ -1,5 +1,6 @@
 """A home's record of a task that has not finished."""
 
+from mesh._wire.codec import make
 from mesh._wire.demand import Demand
 from mesh._wire.tasks import Abort, Done, Run, Submit, Trace
 from mesh._wire.values import Fault, Value
@@ -7,7 +8,6 @@ from mesh_daemons.node.plans import Plan
 
 # What a record and its attempt cost besides their arguments, for the limit on the backlog.
 RECORD_BYTES = 1000
-_new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 
 
 class Task:
@@ -37,7 +37,7 @@ class Task:
 
     def run(self, attempt: int) -> Run:
         self.attempt = attempt
-        return _new(Run, (self.submit, attempt, self.values, 0.0, self.restart))
+        return make(Run, (self.submit, attempt, self.values, 0.0, self.restart))
 
     def trace(self, done: Done) -> Trace:
         submit = self.submit

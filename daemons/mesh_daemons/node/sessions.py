@@ -3,6 +3,7 @@
 import itertools
 
 from mesh._wire import ids
+from mesh._wire.codec import make
 from mesh._wire.directory import JOB, DriverEnded, JobStarted
 from mesh._wire.session import (
     DRIVER,
@@ -49,13 +50,12 @@ class Sessions:
         session = Session(name, id_, attach, id_ if attach.role == DRIVER else job)
         self.by_name[name] = self.by_id[id_] = session
         outbox, copies, everyone = self._post.outbox, self._objects.copies, self.by_name
-        new = tuple.__new__  # Twice as fast as a NamedTuple's own constructor.
 
         def notify(object_id: bytes, value: Value) -> None:
             if value.kind == STORED and value.data not in copies:
                 value = Value(ELSEWHERE, b"", value.size)
             if name in everyone:
-                outbox[name].append(new(Ready, (object_id, value)))
+                outbox[name].append(make(Ready, (object_id, value)))
 
         session.on_known, session.on_fetched = notify, self._fetching.here(notify)
         if attach.role == DRIVER:

@@ -1,4 +1,4 @@
-"""The tasks whose home is this node: dependencies, attempts, retries, cancels and results.
+"""The tasks whose home is this node: dependencies, attempts, retries and results.
 
     submitted -> waiting for arguments -> attempted -> finished
                                            ^     |
@@ -24,8 +24,6 @@ from mesh._wire.tasks import (
     RETURNED,
     STREAMING,
     TASK,
-    Abort,
-    Cancel,
     Consumed,
     Done,
     Submit,
@@ -42,7 +40,7 @@ from mesh_daemons.node.hosting import Host
 from mesh_daemons.node.lineage import Lineage
 from mesh_daemons.node.objects import Objects, lost
 from mesh_daemons.node.plans import Plan
-from mesh_daemons.node.post import CancelChildren, Post, Reason
+from mesh_daemons.node.post import Post, Reason
 from mesh_daemons.node.records import RECORD_BYTES, Task
 from mesh_daemons.node.routing import Routing, relaxed
 from mesh_daemons.node.runner import Runner
@@ -83,7 +81,7 @@ class Tasks:
         self.backlog_bytes = 0
         self.woken: deque[tuple[Task, Value]] = deque()  # By their last argument, or a failed one.
         self._next_number = itertools.count().__next__
-        self._children: dict[bytes, dict[bytes, None]] = {}
+        self.children: dict[bytes, dict[bytes, None]] = {}
         self._delayed: list[tuple[float, int, Task]] = []
         self._wanted: dict[bytes, list[bytes]] = {}  # Lost results of tasks that are running.
 
@@ -107,7 +105,7 @@ class Tasks:
         self.backlog_bytes += RECORD_BYTES + len(submit.args)
         self._objects.hold(task.held)
         if submit.parent:
-            self._children.setdefault(submit.parent, {})[submit.task] = None
+            self.children.setdefault(submit.parent, {})[submit.task] = None
         return task
 
     def begin(self, submit: Submit, plan: Plan, restart: int = 0, failures: int = 0) -> None:
@@ -136,7 +134,7 @@ class Tasks:
             if task.missing < 0:
                 continue
             if value.kind >= RAISED and task.plan.options.kind != CREATION:
-                self._fail(task, value)
+                self.fail(task, value)
                 continue
             task.missing = 0
             self._gather_arguments(task)
@@ -233,14 +231,14 @@ class Tasks:
     def _on_setback(self, task: Task, done: Done) -> None:
         kind, status = task.plan.options.kind, done.status
         if task.cancelled is not None:
-            self._fail(task, task.cancelled.value())
+            self.fail(task, task.cancelled.value())
         elif status == DECLINED and kind == CALL:
             self._calls.on_life_over(task, None)
         elif status == DECLINED:
             if not task.missing:
                 self._attempt(task, first=True)
         elif status == FAILED or kind == CREATION:
-            self._fail(task, done.values[0], final=status == FAILED)
+            self.fail(task, done.values[0], final=status == FAILED)
         elif status == CRASHED and kind == CALL:
             self._calls.on_life_over(task, None if task.may_retry() else fault_in(done.values[0]))
             task.failures += 1
@@ -250,9 +248,9 @@ class Tasks:
         elif status == CRASHED:
             fault, tries = fault_in(done.values[0]), task.failures + 1
             text = f"{fault.message}\nThat was attempt {tries}, and max_retries allows no more."
-            self._fail(task, fault._replace(message=text).value())
+            self.fail(task, fault._replace(message=text).value())
         else:
-            self._fail(task, done.values[0])
+            self.fail(task, done.values[0])
 
     def _retry(self, task: Task) -> None:
         if delay_s := task.plan.options.retry_delay_s:
@@ -274,7 +272,7 @@ class Tasks:
             if (task := heapq.heappop(self._delayed)[2]).missing == 0:
                 self._resume(task)
 
-    def _fail(self, task: Task, error: Value, final: bool = True) -> None:
+    def fail(self, task: Task, error: Value, final: bool = True) -> None:
         task_id, options = task.submit.task, task.plan.options
         fault = fault_in(error) if error.kind == FAULT else None
         node, done = task.setback or (b"", Done(task_id, 0, FAILED))
@@ -296,7 +294,7 @@ class Tasks:
 
     def on_call_failed(self, _: bytes, failed: CallFailed) -> None:
         if failed.task.missing >= 0:
-            self._fail(failed.task, failed.fault.value())
+            self.fail(failed.task, failed.fault.value())
 
     def _finish(self, task: Task) -> None:
         submit = task.submit
@@ -304,10 +302,10 @@ class Tasks:
         task.missing, task.values = -1, ()
         self._chaining.followers.pop(submit.task, None)
         self.backlog_bytes -= RECORD_BYTES + len(submit.args)
-        if submit.parent and (siblings := self._children.get(submit.parent)) is not None:
+        if submit.parent and (siblings := self.children.get(submit.parent)) is not None:
             siblings.pop(submit.task, None)
             if not siblings:
-                del self._children[submit.parent]
+                del self.children[submit.parent]
         self._objects.release(task.held)
         if self._wanted:
             for object_id in self._wanted.pop(submit.task, ()):
@@ -333,7 +331,7 @@ class Tasks:
 
     def _tell_producer(self, task: Task, position: int) -> None:
         if task.attempt:
-            self._post.send(self._node_of(task), Consumed(task.submit.task, position, task.attempt))
+            self._post.send(self.node_of(task), Consumed(task.submit.task, position, task.attempt))
 
     def on_freed(self, object_id: bytes) -> None:
         self._lineage.on_freed(object_id)
@@ -355,74 +353,11 @@ class Tasks:
             self.begin(submit, maker.plan, failures=maker.failures)
         self._wanted.setdefault(task_id, []).append(object_id)
 
-    def _node_of(self, task: Task) -> bytes:
+    def node_of(self, task: Task) -> bytes:
         if task.plan.options.kind == CALL:
             return self._calls.node_of(task)
         lane = self._routing.away.get((task.submit.task, task.attempt))
         return lane.node if lane else self._post.me
-
-    def on_cancel(self, _: bytes, cancel: Cancel) -> None:
-        home = cancel.task[: ids.NODE_BYTES]
-        if home != self._post.me:
-            self._post.send(home, cancel)
-            return
-        task = self.table.get(ids.task_of(cancel.task))
-        if task is not None and task.plan.options.kind != CREATION:
-            fault = Fault("TaskCancelledError", f"The {task.plan.title} was cancelled.")
-            self.cancel(task, fault, cancel.force, cancel.recursive)
-
-    def cancel(self, task: Task, fault: Fault, force: bool, recursive: bool = False) -> None:
-        task.cancelled = task.cancelled or fault
-        if recursive:
-            task.sweep = Abort(task.submit.task, 0, force, True, fault)
-            for node in task.ran_on:
-                self._post.send(node, task.sweep)
-        if task.attempt:
-            abort = Abort(task.submit.task, task.attempt, force, recursive, fault)
-            self._post.send(self._node_of(task), abort)
-        else:
-            self._fail(task, fault.value())
-
-    def abandon(self, task: Task, fault: Fault) -> None:
-        """Ends a task now, without waiting to hear that its attempt has stopped."""
-        if task.attempt:
-            node, key = self._node_of(task), (task.submit.task, task.attempt)
-            self._post.send(node, Abort(*key, True, False, fault))
-            task.cancelled = fault
-            self.on_done(node, Done(*key, FAILED, (fault.value(),)))
-        else:
-            self._fail(task, fault.value())
-
-    def on_cancel_children(self, _: bytes, cancel: CancelChildren) -> None:
-        for child in list(self._children.get(cancel.parent, ())):
-            self.on_cancel(b"", Cancel(child, cancel.force, True))
-
-    def cancel_job(self, job: bytes, only_drivers: bool) -> None:
-        fault = Fault("TaskCancelledError", "The task was stopped, since its driver has exited.")
-        for task in list(self.table.values()):
-            options = task.plan.options
-            chosen = task.submit.task.startswith(job) if only_drivers else options.job == job
-            if chosen and options.kind == TASK and task.missing >= 0:
-                self.cancel(task, fault, force=True)
-
-    def on_node_lost(self, node: bytes, cause: str | None) -> None:
-        """It has died of `cause`, or else cannot be reached."""
-        tasks = [self.table[task] for task, _ in self._routing.keys_at(node)]
-        for task in tasks + self._calls.flying_to(node):
-            key, call = (task.submit.task, task.attempt), task.plan.options.kind == CALL
-            status, fault = CRASHED, self._cluster.unreachable(node, f"The {task.plan.title} ran")
-            if cause is not None:
-                text = f"Node {ids.short(node)} died ({cause}) with the {task.plan.title} on it."
-                fault = Fault("NodeDiedError", text)
-            elif not call:
-                self._post.send(node, Abort(*key, True, False, fault))
-            elif task.may_retry():
-                continue
-            else:
-                status, fault = FAILED, self._calls.unreachable(task, node)
-                if task.plan.options.returns == STREAMING:  # It must not wait for its reader.
-                    self._post.send(node, Abort(*key, False, False, fault))
-            self.on_done(node, Done(*key, status, (fault.value(),)))
 
     def explain(self, object_id: bytes) -> Reason | None:
         task = self.table.get(ids.task_of(object_id))
@@ -439,11 +374,11 @@ class Tasks:
                 )
         if task.plan.options.kind == CALL:
             return self._calls.explain(task)
-        return Reason("", task.submit.task, self._node_of(task))
+        return Reason("", task.submit.task, self.node_of(task))
 
     def census(self) -> dict[str, int]:
         counts = {"tasks": len(self.table), "streams": len(self._streams.table)}
-        return counts | {"parents": len(self._children)} | self._lineage.census()
+        return counts | {"parents": len(self.children)} | self._lineage.census()
 
 
 def _beyond_rebuilding(object_id: bytes, maker: Task | None) -> Value:
