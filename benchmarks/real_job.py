@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "word_stats.py"
-PIECE = 12_000  # Characters for one task.
+PIECE = 30_000  # Characters for one task.
 
 
 def timed(work):
