@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from mesh._core.streams import DynamicObjectRefGenerator, ObjectRefGenerator
     from mesh._executor import Executor
     from mesh._progress import progress
+    from mesh._state.finding import timeline
     from mesh.actor import method
     from mesh.runtime_context import get_gpu_ids, get_runtime_context
 
@@ -59,6 +60,7 @@ __all__ = [
     "put",
     "remote",
     "shutdown",
+    "timeline",
     "wait",
     "why",
 ]
@@ -72,6 +74,7 @@ _NAMES_IN = {
     "_core.streams": "DynamicObjectRefGenerator ObjectRefGenerator",
     "_executor": "Executor",
     "_progress": "progress",
+    "_state.finding": "timeline",
     "actor": "method",
     "runtime_context": "get_gpu_ids get_runtime_context",
 }

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from mesh._core import state
@@ -32,6 +33,7 @@ __all__ = [
     "on_shutdown",
     "register_serializer",
     "serve_as_actor",
+    "set_trace",
 ]
 
 
@@ -94,6 +96,12 @@ def actor_state(actor_id: str) -> dict[str, Any]:
     if not found:
         raise ValueError(f"The GCS has no record of actor {actor_id}.")
     return dict(found[0])
+
+
+def set_trace(frame: FrameType) -> None:
+    from mesh._state.debugger import set_trace
+
+    set_trace(frame)
 
 
 def on_ready(ref: ObjectRef[Any], callback: Callable[[ObjectRef[Any]], object]) -> None:

@@ -86,6 +86,8 @@ def run(plan_file: int, stdout: int, stderr: int, on_set_up: Callable[[], None])
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", 0) as score:
         score.write(b"1000")
     _enter(plan)
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _on_breakpoint
     if plan.as_ray:
         importlib.import_module("mesh.as_ray")
 
@@ -95,6 +97,12 @@ def run(plan_file: int, stdout: int, stderr: int, on_set_up: Callable[[], None])
         on_set_up()
 
     return _serve(plan, set_up)
+
+
+def _on_breakpoint(*, header: str | None = None) -> None:
+    from mesh._state.debugger import set_trace
+
+    set_trace(sys._getframe(1), header)
 
 
 def _enter(plan: Plan) -> None:

@@ -2,16 +2,25 @@
 
 from typing import Annotated
 
-from mesh._cli import MOUNTED, doctor, start, status, terminal
+from mesh._cli import MOUNTED, debug, doctor, logs, observe, start, status, terminal
 from mesh._cli.options import flag
 from mesh._wire.keys import load_secret
 
 app = terminal.new_app("Start, inspect and stop mesh clusters, and run programs written for Ray.")
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
-    start.start
-)
+app.command(
+    cls=start.StartCommand,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)(start.start)
 app.command()(start.stop)
 app.command()(status.status)
+app.command("list")(observe.list_)
+app.command()(observe.summary)
+app.command()(observe.why)
+app.command()(logs.logs)
+app.command()(observe.stack)
+app.command()(observe.memory)
+app.command()(observe.timeline)
+app.command()(debug.debug)
 app.command()(doctor.doctor)
 
 

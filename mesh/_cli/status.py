@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from mesh._cli import options, reach, terminal
+from mesh._cli import autoscaler, options, reach, terminal
 from mesh._wire.client import RequestError
 
 DEAD_SHOWN = 5  # The latest to have joined. `mesh-gcs nodes --all` lists them all.
@@ -18,6 +18,7 @@ def status(address: options.Address = "", as_json: options.Json = False) -> None
     nodes = cluster.ask("nodes")
     living = [node for node in nodes if node["alive"]]
     report = {"nodes": nodes, "resources": _totals(living), "waiting": _waiting(cluster, living)}
+    report["autoscaler"] = cluster.ask("autoscaler")
     if as_json:
         return terminal.print_json(report)
     dead = [node for node in nodes if not node["alive"]]
@@ -33,6 +34,9 @@ def status(address: options.Address = "", as_json: options.Json = False) -> None
         terminal.show(report["waiting"], as_json)
     else:
         print("Nothing waits.")
+    if report["autoscaler"]:
+        print()
+        autoscaler.show(report["autoscaler"])
 
 
 def node_row(node: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ What the GCS says may be lost in a restart: a node then joins and subscribes aga
 the current state of everything that it cares about.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mesh._wire.codec import message
 from mesh._wire.demand import Demand, Shape
@@ -224,3 +224,24 @@ class GroupRemoved(NamedTuple):
     """To subscribers."""
 
     group: bytes
+
+
+class Passage(NamedTuple):
+    """Lines that one process printed together, or a notice from mesh."""
+
+    job: bytes
+    text: str  # Without the last line's end.
+    stream: int
+    source: str = ""  # The task's or actor's name; empty for a notice.
+    pid: int = 0
+    actor: bytes = b""
+    at: float = 0.0  # The time of day, where that is known.
+
+
+@message(115)
+class Chronicle(NamedTuple):
+    """A node's report of what must outlive it."""
+
+    number: int  # From 1, for each node.
+    passages: tuple[Passage, ...]
+    failures: tuple[dict[str, Any], ...]  # Tasks, as they are listed.

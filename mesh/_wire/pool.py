@@ -59,6 +59,7 @@ class WorkerOutput(NamedTuple):
     worker: bytes
     stream: int  # 1 or 2.
     lines: tuple[str, ...]
+    at: float = 0.0  # The time of day when the last of them was read.
 
 
 @message(75)

@@ -125,10 +125,10 @@ class Store(Machine):
             "received_total": self.fetching.received_bytes,
         }
 
-    def ls(self, limit: int = 100, offset: int = 0) -> list[dict[str, Any]]:
-        """The copies, oldest first."""
+    def ls(self, limit: int = 100, offset: int = 0, dropped: bool = False) -> list[dict[str, Any]]:
+        """The copies, oldest first. With `dropped`, only those that nothing but a pin keeps."""
         start = _count("offset", offset)
-        copies = chain(self.table.copies.values(), self.table.dropped)
+        copies = chain(() if dropped else self.table.copies.values(), self.table.dropped)
         page = list(islice(copies, start, start + _count("limit", limit)))
         pids: dict[Copy, set[int]] = {copy: set() for copy in page}
         for client in self.sessions.clients.values():

@@ -6,6 +6,7 @@
 """
 
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from typing import Any
 
 from mesh._wire import ids
@@ -21,11 +22,13 @@ from mesh._wire.directory import (
     PlaceActor,
     RegisterActor,
 )
+from mesh._wire.filters import Filter
 from mesh._wire.session import ActorSpec
 from mesh._wire.tasks import Submit
 from mesh._wire.values import Fault
 from mesh_daemons.gcs.desk import Desk, History
 from mesh_daemons.gcs.nodes import Nodes
+from mesh_daemons.scans import Row, Scan, select
 from mesh_daemons.shell.machine import RefusalError
 
 
@@ -247,6 +250,12 @@ class Actors:
     def names(self, namespace: str | None = None) -> list[tuple[str, str]]:
         return [key for key in self._named if namespace in (None, key[0])]
 
+    def rows(self, filters: Sequence[Filter], limit: int) -> Scan:
+        """The living first, then the dead, each newest first. Returns how many pass."""
+        actors = sorted(reversed(self.table.values()), key=lambda actor: actor.state == DEAD)
+        total = yield from select(map(_row, actors if filters else actors[:limit]), filters, limit)
+        return total if filters else len(actors)
+
     def describe(self, actor: bytes = b"") -> list[dict[str, Any]]:
         chosen = (
             [self.table[actor]] if actor in self.table else [] if actor else self.table.values()
@@ -266,3 +275,19 @@ class Actors:
             }
             for each in chosen
         ]
+
+
+def _row(actor: Actor) -> Row:
+    spec = actor.spec
+    return {
+        "actor_id": spec.actor.hex(),
+        "class_name": spec.class_name,
+        "name": spec.name,
+        "ray_namespace": spec.namespace,
+        "state": actor.state,
+        "job_id": spec.job.hex(),
+        "node_id": actor.node.hex() or None,
+        "is_detached": spec.detached,
+        "num_restarts": actor.deaths,
+        "death_cause": actor.cause.message if actor.cause else None,
+    }

@@ -6,7 +6,8 @@ import sqlite3
 from mesh_daemons.gcs.desk import Row
 from mesh_daemons.shell.lives import StartError
 
-FORMAT_VERSION = 1
+# Format 2 added the kinds "logs" and "failures", so a database of format 1 needs no conversion.
+FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"mesh")
 _SCHEMA = f"""
 BEGIN;
@@ -38,6 +39,8 @@ class Database:
             raise StartError(f"{path} is another program's database")
         if (version := execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
             raise StartError(f"{path} has format {version}, from a later release of mesh than this")
+        if version < FORMAT_VERSION:
+            execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         execute("PRAGMA journal_mode = WAL")
         execute("PRAGMA synchronous = FULL")
 

@@ -6,16 +6,20 @@ from typing import Any
 from mesh._wire import directory as wire
 from mesh._wire import ids
 from mesh._wire.events import Congested, Lost, Reachable
+from mesh._wire.scaling import Report, Resign
 from mesh._wire.session import Detach, Reply, Request
 from mesh_daemons.gcs.actors import Actors
 from mesh_daemons.gcs.desk import Desk, Row, Topic
 from mesh_daemons.gcs.groups import Groups
 from mesh_daemons.gcs.jobs import DETACHED, FINISHED, Jobs
 from mesh_daemons.gcs.kv import KeyValues
+from mesh_daemons.gcs.logs import Logs
 from mesh_daemons.gcs.nodes import Nodes
+from mesh_daemons.gcs.scaling import Scaling
+from mesh_daemons.scans import Scans
 from mesh_daemons.shell.machine import Machine, RefusalError
 
-_FROM_ANYONE = (wire.Join, Request, Detach, Lost, Reachable, Congested)
+_FROM_ANYONE = (wire.Join, Report, Resign, Request, Detach, Lost, Reachable, Congested)
 
 
 class Directory(Machine):
@@ -34,7 +38,12 @@ class Directory(Machine):
             KeyValues(desk),
         )
         self.groups = Groups(desk, nodes, first_round=incarnation << 20)
+        self.logs, self._scans = Logs(desk), Scans(first_token=incarnation << 20)
+        self.scaling = Scaling(desk, nodes, self.groups)
+        self.handlers |= self.scaling.handlers
+        self.verbs |= self.scaling.verbs
         self.handlers |= {
+            wire.Chronicle: self.logs.on_report,
             wire.Join: self._on_join,
             wire.Heartbeat: nodes.on_heartbeat,
             wire.Leave: lambda node, leave: nodes.declare_dead(node, leave.reason),
@@ -56,8 +65,16 @@ class Directory(Machine):
 
     def _add_verbs(self) -> None:
         values = self.values
+        self.verbs |= self._scans.verbs(
+            list_actors=self.actors.rows,
+            list_failures=self.logs.failures,
+            kv_scan=values.scan,
+            log=self.logs.read,
+            log_sources=self.logs.sources,
+        )
         self.verbs |= {
             "status": self._status,
+            "has_reports": self.logs.has_reports,
             "nodes": self.nodes.describe,
             "drain_node": self._drain_node,
             "remove_node": self._remove_node,
@@ -75,6 +92,7 @@ class Directory(Machine):
             "kv_get": values.get,
             "kv_exists": values.exists,
             "kv_keys": values.keys,
+            "kv_items": values.items,
             "kv_delete": values.delete,
         }
 
@@ -100,6 +118,9 @@ class Directory(Machine):
         self.nodes.tick()
         self._spread_news()
         self.groups.tick()
+        self.scaling.tick()
+        self.logs.tick()
+        self._scans.tick(self.now)
 
     def step(self) -> None:
         self._spread_news()
@@ -111,6 +132,7 @@ class Directory(Machine):
             node = self.nodes.died.popleft().info.node
             self.actors.on_node_died(node)
             self.groups.on_node_died(node)
+            self.logs.on_node_died(node)
             for job in [job for job in self.jobs.driving if job.startswith(node)]:
                 self._end_driver(job)
             for topic in self.desk.topics():  # Whatever it never got to announce will never be.
@@ -146,7 +168,7 @@ class Directory(Machine):
     def _on_join(self, name: bytes, join: wire.Join) -> None:
         if name != join.info.node:
             raise ValueError("a Join for another node")
-        if self.nodes.admit(join):
+        if self.scaling.admits(join.info) and self.nodes.admit(join):
             self.actors.on_joined(name)
             for group, round_ in join.groups:
                 self.groups.reconcile(name, group, round_)

@@ -6,6 +6,7 @@ from typing import Any
 
 from mesh._wire.demand import BUNDLE, Demand, adjust, describe, to_amounts
 from mesh._wire.directory import GROUP, NodeInfo, Prepare, Prepared, Settle
+from mesh._wire.scaling import Outlook
 from mesh_daemons import shortage
 from mesh_daemons.gcs.desk import Desk, History
 from mesh_daemons.gcs.nodes import Node, Nodes
@@ -34,6 +35,7 @@ class Group:
         self.places: dict[int, tuple[bytes, int]] = {at: (n, r) for at, n, r in record["places"]}
         self.round: _Round | None = None
         self.since, self.told = now, False
+        self.outlook: Outlook | None = None  # From the autoscaler, if there is one.
         self.spell_s, self.spell_at = FIRST_SPELL_S, now + FIRST_SPELL_S
 
     def unplaced(self) -> dict[int, Bundle]:
@@ -196,6 +198,7 @@ class Groups:
         start = f"{title} needs {needs} with strategy {record['strategy']}"
         if group.round is not None:
             return f"{start}, and waits for its nodes to set that aside.", False
+        outlook = f" {group.outlook.text}" if group.outlook else ""
         nodes, names = self._nodes.alive.values(), {n for s, _ in wanted.values() for n, _ in s}
         if (ever := len(self._pack(group, lambda info: dict(info.resources)))) < len(wanted):
             sums = [
@@ -204,8 +207,9 @@ class Groups:
             closed = [f" {shortage.in_use((), n.info, n.load)}." for n in nodes if n.load.closed]
             return (
                 f"{start}, but the cluster has {len(nodes)} node{'s' * (len(nodes) != 1)} with "
-                f"{describe(sums)} in all, where {ever} of the {len(wanted)} bundles would fit. "
-                f"Ask for less, or add nodes.{''.join(closed[: shortage.NODES_NAMED])}"
+                f"{describe(sums)} in all, where {ever} of the {len(wanted)} bundles would fit."
+                f"{outlook or ' Ask for less, or add nodes.'}"
+                f"{''.join(closed[: shortage.NODES_NAMED])}"
             ), True
         shape = next(iter(wanted.values()))[0]
         able = [n for n in nodes if shortage.can_ever_hold(Demand(shape), n.info)]
@@ -214,7 +218,7 @@ class Groups:
             shortage.in_use(shape, n.info, n.load) for n in able[: shortage.NODES_NAMED]
         )
         fit = len(self._pack(group, lambda info: self._room(info, spare=True)))
-        return f"{start}, which is not free now: {uses}.", fit < len(wanted)
+        return f"{start}, which is not free now: {uses}.{outlook}", fit < len(wanted)
 
     def nodes_for(self, demand: Demand) -> list[Node]:
         if (group := self.live.get(demand.group)) is None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from mesh._wire.limits import GIB, KV_VALUE_BYTES, MIB
 from mesh_daemons.gcs.desk import Desk
+from mesh_daemons.scans import Scan
 from mesh_daemons.shell.machine import RefusalError
 
 TOTAL_BYTES = 4 * GIB  # A put beyond this is refused.
@@ -59,6 +60,16 @@ class KeyValues:
 
     def keys(self, namespace: str, prefix: bytes = b"") -> list[bytes]:
         return [key for key in self._values.get(namespace, ()) if key.startswith(prefix)]
+
+    def items(self, namespace: str, prefix: bytes = b"") -> list[tuple[bytes, bytes]]:
+        values = self._values.get(namespace, {})
+        return [(key, value) for key, value in values.items() if key.startswith(prefix)]
+
+    def scan(self, namespace: str, prefix: bytes = b"") -> Scan:
+        """As `items`, where there may be more than one message holds."""
+        for key, value in self.items(namespace, prefix):
+            yield {"key": key, "value": value}
+            yield len(value) // 512
 
     def delete(self, namespace: str, key: bytes, prefix: bool = False) -> int:
         keys = self.keys(namespace, key) if prefix else [key] * self.exists(namespace, key)

@@ -7,19 +7,45 @@ from typing import Any
 from mesh._wire import ids
 from mesh._wire.demand import plain, to_amounts
 from mesh._wire.tasks import CALL
+from mesh_daemons.node.breakpoints import Breakpoints
 from mesh_daemons.node.explaining import Explaining
+from mesh_daemons.node.history import CANCELLED, FAILED, FINISHED
+from mesh_daemons.node.holder_rows import HolderRows
 from mesh_daemons.node.membership import Membership
+from mesh_daemons.node.metrics import Metrics
 from mesh_daemons.node.parts import Parts
 from mesh_daemons.node.records import Task
+from mesh_daemons.node.reporting import Reporting
+from mesh_daemons.node.task_rows import TaskRows
 from mesh_daemons.node.workers import Worker
+from mesh_daemons.scans import Scans
 
 
 class Inspecting:
     def __init__(self, parts: Parts, membership: Membership, explaining: Explaining) -> None:
         self._parts, self._membership, self._explaining = parts, membership, explaining
+        self._task_rows, self._holder_rows = TaskRows(parts), HolderRows(parts)
+        self._reporting = Reporting(parts, self._task_rows.report)
+        self._breakpoints = Breakpoints(parts.post, parts.sessions)
+        self._scans = Scans()
+        self.on_output = self._reporting.on_output
 
     def verbs(self) -> dict[str, Callable[..., Any]]:
+        tasks, holders = self._task_rows, self._holder_rows
         return {
+            **self._scans.verbs(
+                running=tasks.running,
+                list_tasks=tasks.rows,
+                progress=tasks.progress,
+                list_workers=holders.workers,
+                list_objects=holders.objects,
+                object_facts=holders.facts,
+                memory=holders.memory,
+            ),
+            **self._breakpoints.verbs(),
+            **Metrics(self._parts.sessions.by_id).verbs(),
+            "report": self._reporting.flush,
+            "waiting": self._waiting,
             "status": self._status,
             "tasks": self._tasks,
             "why": self._explaining.why,
@@ -29,12 +55,29 @@ class Inspecting:
             "is_call": self._is_call,
         }
 
+    def tick(self) -> None:
+        self._parts.tasks.history.now = now = self._parts.post.now
+        self._scans.tick(now)
+        self._reporting.tick()
+        self._breakpoints.tick()
+
+    def _waiting(self) -> list[dict[str, Any]]:
+        """The reasons, each with the first task that waits for it."""
+        rows = self._explaining.waiting()
+        for row, queue in zip(rows, self._parts.queues.ranked(), strict=False):
+            first = queue.first()
+            row |= {"task_id": first.key[0].hex(), "name": first.plan.options.name}
+            row["job_id"] = queue.job.hex()
+        return rows
+
     def _down(self) -> set[bytes]:
         return set(self._parts.cluster.down_since)
 
     def _status(self) -> dict[str, Any]:
         parts, info = self._parts, self._membership.info
         named = {name: parts.resources.free.get(name, 0) for name in info.resources}
+        history = parts.tasks.history
+        history.fold()
         return {
             "node": info.node.hex(),
             "address": info.address.removeprefix("tcp://"),
@@ -47,6 +90,10 @@ class Inspecting:
             "workers": len(parts.workers.table),
             "worker_limit": parts.scheduler.hard_limit,
             "tasks": len(parts.tasks.table),
+            "tasks_running": sum(bool(each.attempts) for each in parts.workers.by_session.values()),
+            "tasks_finished": history.totals[FINISHED],
+            "tasks_failed": history.totals[FAILED],
+            "tasks_cancelled": history.totals[CANCELLED],
             "actors": len(parts.hosting.hosts),
             "objects": len(parts.objects.records),
             "unreachable": [n.hex() for n in parts.cluster.down_since if len(n) == ids.NODE_BYTES],

@@ -40,7 +40,8 @@ class Manager(Machine):
         self._explaining = Explaining(parts, self.membership)
         self._second_at = 0.0
         self.handlers |= self._task_handlers() | self._object_handlers() | self._member_handlers()
-        self.verbs |= Inspecting(parts, self.membership, self._explaining).verbs()
+        self._inspecting = Inspecting(parts, self.membership, self._explaining)
+        self.verbs |= self._inspecting.verbs()
 
     def _task_handlers(self) -> dict[type, Handler]:
         parts = self.parts
@@ -165,6 +166,7 @@ class Manager(Machine):
         for part in (parts.tasks, parts.runner, parts.routing, parts.creations, self._explaining):
             part.tick()
         self.membership.tick()
+        self._inspecting.tick()
         parts.sessions.announce(self._pressure())
         if self.now - self._second_at < 1.0:
             return
@@ -258,6 +260,7 @@ class Manager(Machine):
 
     def _on_worker_output(self, _: bytes, output: pool.WorkerOutput) -> None:
         if (worker := self.parts.workers.table.get(output.worker)) is not None:
+            self._inspecting.on_output(worker, output)
             job, source = worker.kind[0], f"{worker.label} pid={worker.pid}"
             if not job.startswith(self._post.me):
                 source += f", ip={self.membership.info.ip}"

@@ -1,6 +1,7 @@
 """The processes attached to this node, what each holds, and what their jobs hold."""
 
 import itertools
+from collections import deque
 
 from mesh._wire import ids
 from mesh._wire.directory import JOB, DriverEnded, JobStarted
@@ -23,6 +24,8 @@ from mesh_daemons.node.fetching import Fetching
 from mesh_daemons.node.objects import Objects, Waiter
 from mesh_daemons.node.post import Post
 
+NOTICES_KEPT = 1000  # That wait for the next report to the GCS. Then the oldest is not logged.
+
 
 class Session:
     __slots__ = ("holds", "id", "job", "name", "on_fetched", "on_known", "pid", "role")
@@ -40,7 +43,8 @@ class Sessions:
         self.by_name: dict[bytes, Session] = {}
         self.by_id: dict[bytes, Session] = {}
         self._numbers = itertools.count(1)
-        self._jobs: dict[bytes, dict[bytes, None]] = {}  # Those with work here, and what they keep.
+        self.jobs: dict[bytes, dict[bytes, None]] = {}  # Those with work here, and what they keep.
+        self.notices: deque[Output] = deque(maxlen=NOTICES_KEPT)  # For the jobs' logs.
         self._dropped_lines: dict[bytes, int] = {}  # By job.
         self._pressure: Pressure | None = None
 
@@ -73,13 +77,13 @@ class Sessions:
             self._post.send(ids.GCS, DriverEnded(session.job))
 
     def follow_job(self, job: bytes) -> None:
-        if job not in self._jobs:
-            self._jobs[job] = {}
+        if job not in self.jobs:
+            self.jobs[job] = {}
             self._cluster.subscribe(JOB, job)
 
     def on_job_ended(self, job: bytes) -> None:
         self._dropped_lines.pop(job, None)
-        if (kept := self._jobs.pop(job, None)) is not None:
+        if (kept := self.jobs.pop(job, None)) is not None:
             self._cluster.unsubscribe(JOB, job)
             self._objects.release(kept)
 
@@ -96,7 +100,7 @@ class Sessions:
         self._add_holds(self.by_name[name].holds, hold.objects)
 
     def on_keep(self, name: bytes, keep: Keep) -> None:
-        if (kept := self._jobs.get(self.by_name[name].job)) is not None:
+        if (kept := self.jobs.get(self.by_name[name].job)) is not None:
             self._add_holds(kept, keep.objects)
 
     def _add_holds(self, holds: dict[bytes, None], object_ids: tuple[bytes, ...]) -> None:
@@ -120,11 +124,13 @@ class Sessions:
         """Passes lines on towards their driver, or counts them if it is not reading."""
         job, to = output.job, output.job[: ids.NODE_BYTES]
         if to == self._post.me:
+            if output.lines and not output.source:
+                self.notices.append(output)
             if (driver := self.by_id.get(job)) is None:
                 return
             to = driver.name
         if to in self._cluster.congested and output.source:
-            if job in self._jobs:
+            if job in self.jobs:
                 self._dropped_lines[job] = self._dropped_lines.get(job, 0) + len(output.lines)
         else:
             self._post.send(to, output)
@@ -151,5 +157,5 @@ class Sessions:
     def census(self) -> dict[str, int]:
         return {
             "sessions": sum(bool(session.job) for session in self.by_name.values()),
-            "jobs": len(self._jobs),
+            "jobs": len(self.jobs),
         }

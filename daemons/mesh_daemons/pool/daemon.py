@@ -21,26 +21,28 @@ from mesh_daemons.shell.loop import Shell
 from mesh_daemons.worker import SetupError
 
 
-def run(settings: PoolSettings) -> int:
+def run(settings: PoolSettings, drain_s: float = 0.0) -> int:
     """Serves until it is stopped, and returns the exit code. The caller has no other thread."""
     settings = settings._replace(run_directory=os.path.abspath(settings.run_directory))
     strangers = frozenset(processes.children())
     lives.raise_file_limit()
     processes.adopt_orphans()
     forked = [templates.fork()]  # For the first life. Later ones have threads, and must execute.
+    farewell = lives.Farewell(drain_s)
 
     async def life() -> Stop:
         hardware = Hardware()
         lifeline = await lives.Lifeline.attach(settings.run_directory, POOL)
         try:
             pool = _Pool(settings, lifeline, hardware, strangers, forked.pop() if forked else None)
+            lifeline.tie(pool.stop, farewell)
             return await pool.run()
         finally:
             processes.end_children(strangers)
             lifeline.close()
 
     try:
-        return lives.serve("pool", settings.run_directory, life)
+        return lives.serve("pool", settings.run_directory, life, farewell)
     finally:
         processes.end_children(strangers)
 
@@ -59,6 +61,8 @@ class _Pool:
         self._run_directory, self._node = settings.run_directory, lifeline.node
         self._hardware = hardware
         machine = PoolMachine(self._node, settings.memory_threshold)
+        status = machine.verbs["status"]
+        machine.verbs["status"] = lambda: status() | {"load_average": os.getloadavg()[0]}
         self._shell = Shell(machine, ids.pool_of(self._node), grace_s=math.inf)
         self._environments = Environments(settings, self._fetch)
         self._workers = Workers(
@@ -81,7 +85,7 @@ class _Pool:
                 events.Answered: self._on_answered,
             }
         )
-        lifeline.tie(self._shell.stop)
+        self.stop = self._shell.stop
 
     async def run(self) -> Stop:
         try:

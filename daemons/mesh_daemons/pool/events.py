@@ -21,6 +21,7 @@ class Printed(NamedTuple):
     worker: bytes
     stream: int
     data: bytes
+    at: float = 0.0  # The time of day.
 
 
 class Ended(NamedTuple):

@@ -30,12 +30,14 @@ LAST_LINES, LAST_LINE_CHARACTERS = 30, 400
 
 class _Worker:
     __slots__ = (
-        "crash", "dropped", "killed", "last", "pid", "remark", "start", "started_at", "streams",
+        "crash", "dropped", "killed", "last", "pid", "printed_at", "remark", "start", "started_at",
+        "streams",
     )  # fmt: skip
 
     def __init__(self, start: StartWorker, now: float) -> None:
         self.start, self.started_at = start, now
         self.pid = 0
+        self.printed_at = 0.0
         self.killed = False
         self.remark = ""  # Added to the cause of its end.
         self.streams: dict[int, Lines] = {}
@@ -147,6 +149,7 @@ class PoolMachine(Machine):
 
     def _on_printed(self, _: bytes, printed: events.Printed) -> None:
         worker = self._workers[printed.worker]
+        worker.printed_at = printed.at
         if (lines := worker.streams.get(printed.stream)) is None:
             lines = worker.streams[printed.stream] = Lines()
         self._forward(worker, printed.stream, lines.feed(printed.data, self.now))
@@ -167,7 +170,8 @@ class PoolMachine(Machine):
             worker.dropped += len(lines)
             self._dropped += len(lines)
         elif lines:
-            self.outbox[self._node].append(WorkerOutput(worker.start.worker, stream, tuple(lines)))
+            output = WorkerOutput(worker.start.worker, stream, tuple(lines), worker.printed_at)
+            self.outbox[self._node].append(output)
 
     def _confess(self, worker: _Worker) -> None:
         if worker.dropped:

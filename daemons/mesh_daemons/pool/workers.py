@@ -8,6 +8,7 @@ import functools
 import os
 import shlex
 import sys
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -216,7 +217,7 @@ class Workers:
     def _read(self, worker: _Worker, stream: int, most_bytes: int = _READ_BYTES) -> None:
         with contextlib.suppress(BlockingIOError):
             if data := os.read(worker.pipes[stream], most_bytes):
-                self._tell(events.Printed(worker.id, stream, data))
+                self._tell(events.Printed(worker.id, stream, data, time.time()))
             else:
                 self._close_pipe(worker, stream)
 

@@ -1,0 +1,233 @@
+"""What nodes report so that it outlives them: each job's log, and its recent failures.
+
+The lines of all logs are numbered in the order of their arrival, and a reader's cursor is such a
+number. Reports are written to the database once a second, and before anything is read: a crash of
+the GCS loses only what nobody has seen.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from mesh._wire.directory import Chronicle, Passage
+from mesh._wire.filters import Filter
+from mesh._wire.limits import KIB, MIB
+from mesh_daemons.gcs.desk import Desk
+from mesh_daemons.scans import Row, Scan, select
+
+# Of one job, and of all. Then the oldest are forgotten.
+JOB_LOG_BYTES, LOG_BYTES = 8 * MIB, 128 * MIB
+JOB_FAILURES, FAILURES = 100, 2_000
+PAGE_BYTES = 1 * MIB  # Of one answer. A reader asks again for the rest.
+SAVE_S = 1.0
+_CHUNK_BYTES = 64 * KIB  # A chunk is stored and forgotten whole. It ends once it has this much.
+_PASSAGE_BYTES, _EMPTY_CHUNK_BYTES = 300, 600  # What they cost besides their text.
+
+
+class _Chunk(NamedTuple):
+    """Lines of one job, from one report."""
+
+    first: int
+    end: int
+    after: int  # The end of the job's chunk before it.
+    size: int
+    node: bytes
+    report: int
+    passages: tuple[Passage, ...]
+
+
+class _Log:
+    def __init__(self) -> None:
+        self.chunks: deque[_Chunk] = deque()
+        self.size = 0
+
+
+def _length(passage: Passage) -> int:
+    return passage.text.count("\n") + 1
+
+
+class Logs:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._logs: defaultdict[bytes, _Log] = defaultdict(_Log)
+        self._chunks: dict[int, _Chunk] = {}
+        self._size = self._end = self._failed = 0
+        self._failures: dict[int, Row] = {}
+        self._failures_of: defaultdict[str, deque[int]] = defaultdict(deque)
+        self._reports: dict[bytes, int] = {}  # The last of each node: a link may repeat one.
+        self._unsaved: dict[tuple[str, bytes], dict[str, Any] | None] = {}
+        self._saved_at = 0.0
+        for _, record in sorted(desk.restore("logs").items()):
+            passages = tuple(Passage(**passage) for passage in record["passages"])
+            self._keep(_Chunk(**record | {"passages": passages}))
+            self._is_new(record["node"], record["report"])
+        for key, record in sorted(desk.restore("failures").items()):
+            self._keep_failure(int.from_bytes(key), record["task"])
+            self._is_new(record["node"], record["report"])
+
+    def on_report(self, node: bytes, report: Chronicle) -> None:
+        if not self._is_new(node, report.number):
+            return
+        now = self._desk.epoch + self._desk.now
+        by_job: defaultdict[bytes, list[Passage]] = defaultdict(list)
+        for passage in report.passages:
+            by_job[passage.job].append(passage if passage.at else passage._replace(at=now))
+        for passages in by_job.values():
+            start, size = 0, _EMPTY_CHUNK_BYTES
+            for count, passage in enumerate(passages, 1):
+                size += _PASSAGE_BYTES + len(passage.text)
+                if size >= _CHUNK_BYTES or count == len(passages):
+                    self._add(node, report.number, tuple(passages[start:count]), size)
+                    start, size = count, _EMPTY_CHUNK_BYTES
+        for row in report.failures:
+            row["end_time_ms"] = row["end_time_ms"] or now * 1e3
+            record = {"node": node, "report": report.number, "task": row}
+            self._unsaved["failures", (self._failed + 1).to_bytes(8)] = record
+            self._keep_failure(self._failed + 1, row)
+
+    def _is_new(self, node: bytes, report: int) -> bool:
+        last = self._reports.get(node, 0)
+        self._reports[node] = max(last, report)
+        return report > last
+
+    def has_reports(self, numbers: dict[str, int]) -> bool:
+        return all(self._reports.get(bytes.fromhex(node), 0) >= n for node, n in numbers.items())
+
+    def on_node_died(self, node: bytes) -> None:
+        self._reports.pop(node, None)
+
+    def _add(self, node: bytes, report: int, passages: tuple[Passage, ...], size: int) -> None:
+        earlier = self._logs[passages[0].job].chunks
+        end = self._end + sum(map(_length, passages))
+        after = earlier[-1].end if earlier else 0
+        chunk = _Chunk(self._end, end, after, size, node, report, passages)
+        self._unsaved["logs", chunk.first.to_bytes(8)] = chunk._asdict()
+        self._keep(chunk)
+
+    def _keep(self, chunk: _Chunk) -> None:
+        job = chunk.passages[0].job
+        log = self._logs[job]
+        log.chunks.append(chunk)
+        log.size += chunk.size
+        self._chunks[chunk.first], self._end = chunk, chunk.end
+        self._size += chunk.size
+        while log.size > JOB_LOG_BYTES and len(log.chunks) > 1:
+            self._forget_oldest(job)
+        while self._size > LOG_BYTES:
+            self._forget_oldest(next(iter(self._chunks.values())).passages[0].job)
+
+    def _forget_oldest(self, job: bytes) -> None:
+        log = self._logs[job]
+        chunk = log.chunks.popleft()
+        log.size -= chunk.size
+        self._size -= chunk.size
+        del self._chunks[chunk.first]
+        self._unsaved["logs", chunk.first.to_bytes(8)] = None
+        if not log.chunks:
+            del self._logs[job]
+
+    def _keep_failure(self, number: int, row: Row) -> None:
+        self._failures[number], self._failed = row, number
+        self._failures_of[job := row["job_id"]].append(number)
+        if len(self._failures_of[job]) <= JOB_FAILURES:
+            if len(self._failures) <= FAILURES:
+                return
+            job = next(iter(self._failures.values()))["job_id"]
+        oldest = self._failures_of[job].popleft()
+        del self._failures[oldest]
+        self._unsaved["failures", oldest.to_bytes(8)] = None
+        if not self._failures_of[job]:
+            del self._failures_of[job]
+
+    def tick(self) -> None:
+        if self._unsaved and self._desk.now - self._saved_at >= SAVE_S:
+            self._save()
+
+    def _save(self) -> None:
+        for (table, key), record in self._unsaved.items():
+            if record is not None and table == "logs":
+                record["passages"] = [passage._asdict() for passage in record["passages"]]
+            self._desk.save(table, key, record)
+        self._unsaved.clear()
+        self._saved_at = self._desk.now
+
+    def failures(self, filters: Sequence[Filter], limit: int, not_of: Sequence[str]) -> Scan:
+        """Newest first. `not_of` are homes that have told the asker of their own."""
+        self._save()
+        homes, rows = tuple(not_of), list(self._failures.values())[::-1]
+        kept = (1 if row["task_id"].startswith(homes) else row for row in rows)
+        return (yield from select(kept, filters, limit))
+
+    def sources(self) -> Scan:
+        """Each process and stream of which lines are kept."""
+        seen = set()
+        for chunk in list(self._chunks.values()):
+            for passage in chunk.passages:
+                key = (chunk.node, passage.job, passage.pid, passage.stream)
+                yield 1 if key in seen or not passage.pid else _origin(chunk, passage)
+                seen.add(key)
+
+    def read(
+        self, job: bytes, wanted: dict[str, Any], cursor: int | None, tail: int | None, limit: int
+    ) -> Scan:
+        """Passages from `cursor` on, or else the `tail` lines, or else from the start."""
+        self._save()
+        log = self._logs.get(job) or _Log()
+        chunks, end = list(log.chunks if job else self._chunks.values()), self._end
+        is_wanted = _test_for(**wanted)
+        if cursor is None and tail is not None:
+            cursor = yield from _start_of_tail(chunks, is_wanted, tail, end)
+        cursor, size = min(cursor or 0, end), 0
+        lost = bool(job and chunks and chunks[0].after > cursor)
+        for chunk in chunks[bisect_right(chunks, cursor, key=lambda chunk: chunk.end) :]:
+            stop = chunk.first
+            for passage in chunk.passages:
+                first, stop = stop, stop + _length(passage)
+                yield 1 + len(passage.text) // 512
+                if stop <= cursor or not is_wanted(chunk, passage):
+                    continue
+                first, skipped = max(first, cursor), max(cursor - first, 0)
+                lines = passage.text.split("\n")[skipped : skipped + limit]
+                yield _origin(chunk, passage) | {"time": passage.at, "text": "\n".join(lines)}
+                limit, size = limit - len(lines), size + len(passage.text)
+                if limit <= 0 or size >= PAGE_BYTES:
+                    return {"cursor": first + len(lines), "more": True, "lost": lost}
+        return {"cursor": end, "more": False, "lost": lost}
+
+
+_Test = Callable[[_Chunk, Passage], bool]
+
+
+def _test_for(
+    node: bytes, pid: int, actor: bytes, stream: int, since: float, until: float
+) -> _Test:
+    return lambda chunk, passage: (
+        node in (b"", chunk.node)
+        and pid in (0, passage.pid)
+        and actor in (b"", passage.actor)
+        and stream in (0, passage.stream)
+        and since <= passage.at <= until
+    )
+
+
+def _start_of_tail(chunks: list[_Chunk], is_wanted: _Test, tail: int, end: int) -> Scan:
+    for chunk in reversed(chunks if tail else ()):
+        first = chunk.end
+        for passage in reversed(chunk.passages):
+            first -= (length := _length(passage))
+            yield 1 + len(passage.text) // 512
+            if is_wanted(chunk, passage) and (tail := tail - length) <= 0:
+                return first - tail
+    return 0 if tail else end
+
+
+def _origin(chunk: _Chunk, passage: Passage) -> Row:
+    return {
+        "job_id": passage.job.hex(),
+        "node_id": chunk.node.hex(),
+        "pid": passage.pid or None,
+        "actor_id": passage.actor.hex() or None,
+        "source": passage.source,
+        "stream": passage.stream,
+    }

@@ -1,0 +1,102 @@
+"""pdb for a worker, which has no terminal: it talks to `mesh debug` through its node."""
+
+import pdb
+import time
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from mesh._core import state
+
+if TYPE_CHECKING:
+    from mesh._core.session import Session
+
+POLL_S = 0.05
+_SAID_AT_ONCE = 1 << 20  # Characters. Of more, the end is sent.
+
+
+def set_trace(frame: FrameType | None, header: str | None = None) -> None:
+    session = state.session
+    in_worker = session is not None and not session.context.is_driver
+    debugger = _Debugger(session) if session and in_worker else pdb.Pdb()
+    if header is not None:
+        debugger.message(header)
+    debugger.set_trace(frame)
+
+
+class _Terminal:
+    """Open from a stop until the task is let go."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session, self._number = session, 0
+        self._said: list[str] = []
+
+    def open(self, frame: FrameType) -> None:
+        if self._number:
+            return
+        context = self._session.context
+        execution = context.current()
+        self._number = self._session.connection.ask(
+            b"",
+            "breakpoint_open",
+            session=context.session,
+            task_id=execution.run.submit.task.hex() if execution else "",
+            name=execution.routine.options.name if execution else "A thread",
+            place=f"{frame.f_code.co_filename}:{frame.f_lineno}",
+        )
+        self._say("announce")
+
+    def close(self) -> None:
+        if self._number:
+            self._say("close")
+            self._number = 0
+
+    def write(self, text: str) -> int:
+        self._said.append(text)
+        return len(text)
+
+    def flush(self) -> None:
+        """What is written goes out with the next poll."""
+
+    def readline(self) -> str:
+        try:
+            while (line := self._say("command")) is None:
+                time.sleep(POLL_S)
+        except KeyboardInterrupt:  # The task is cancelled. pdb would only prompt again.
+            return "quit\n"
+        return f"{line}\n"
+
+    def _say(self, wants: str) -> str | None:
+        text, self._said = "".join(self._said)[-_SAID_AT_ONCE:], []
+        line: str | None = self._session.connection.ask(
+            b"", "breakpoint_say", number=self._number, text=text, wants=wants
+        )
+        return line
+
+
+class _Debugger(pdb.Pdb):
+    def __init__(self, session: "Session") -> None:
+        self._context, self._execution = session.context, session.context.current()
+        self._terminal: Any = _Terminal(session)
+        super().__init__(stdin=self._terminal, stdout=self._terminal, nosigint=True, readrc=False)
+        self.prompt = "(Pdb) "
+
+    def interaction(self, frame: FrameType | None, traceback: Any) -> None:
+        if frame is None or self._has_left_task(frame):
+            self.clear_all_breaks()
+            self.set_continue()
+        else:
+            self._terminal.open(frame)
+            super().interaction(frame, traceback)
+
+    def _has_left_task(self, frame: FrameType) -> bool:
+        runs_it = ("mesh._core.invoking", "mesh._core.executor", "mesh._core.concurrency")
+        module = frame.f_globals.get("__name__")
+        return self._context.current() is not self._execution or module in runs_it
+
+    def set_continue(self) -> None:
+        super().set_continue()
+        self._terminal.close()
+
+    def set_quit(self) -> None:
+        super().set_quit()
+        self._terminal.close()

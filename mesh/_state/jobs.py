@@ -1,0 +1,51 @@
+"""Drivers and submitted jobs in one list. A submitted job's record and log are the board's."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from mesh._jobs.board import Board
+from mesh._jobs.records import JobConflictError, NoSuchJobError
+from mesh._state import tasks
+from mesh._state.queries import State
+from mesh._state.survey import Filters, Listing, Row, page, read_filters
+
+FOLLOW_S = 0.25
+_FIELDS = ("type", "job_id", "submission_id", "status", "entrypoint", "error_type")
+
+
+def list_jobs(state: State, filters: Filters, limit: int, offset: int = 0) -> Listing:
+    """Submissions and then other drivers, each newest first, with the fields of Ray's jobs."""
+    checked = read_filters(filters, _FIELDS)
+    pids = {job["job"]: job["pid"] for job in state.ask_gcs("jobs")}
+    rows = [
+        dict.fromkeys(_FIELDS) | row | {"pid": pids.get(row["job_id"])}
+        for row in Board(state, "").everything()
+    ]
+    return page(rows, checked, limit, offset, [])
+
+
+def with_progress(state: State, filters: Filters, limit: int, offset: int) -> Listing:
+    listing, counted = list_jobs(state, filters, limit, offset), state.progress()
+    sums = tasks.by_job(counted["rows"])
+    rows: list[Row] = [row | {"tasks": sums[row["job_id"]]} for row in listing["rows"]]
+    return {"rows": rows, "total": listing["total"], "missing": counted["missing"]}
+
+
+def submission_log(state: State, name: str, follow: bool, tail: int) -> Iterator[str]:
+    board, offset = Board(state, ""), 0
+    last: deque[str] | None = deque(maxlen=tail) if tail >= 0 else None
+    while True:
+        try:
+            text, offset, more, ended = board.log(name, offset)
+        except (NoSuchJobError, JobConflictError) as error:
+            raise ValueError(str(error)) from None
+        if last is not None:
+            last.extend(((last.pop() if last else "") + text).splitlines(keepends=True))
+            text, last = ("", last) if more else ("".join(last), None)
+        if text:
+            yield text
+        if not more:
+            if ended or not follow:
+                return
+            time.sleep(FOLLOW_S)

@@ -1,0 +1,328 @@
+"""`State`: every question that people ask of a cluster, answered in plain data."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+from mesh._state import objects, reasons, tasks
+from mesh._state.survey import (
+    MOST_ROWS,
+    Asker,
+    Filters,
+    Listing,
+    Missing,
+    Row,
+    Survey,
+    count,
+    page,
+    reach,
+    read_filters,
+    read_id,
+)
+from mesh._state.transport import OwnLinks, ThroughSession, Transport
+from mesh._wire import ids
+from mesh._wire.filters import Filter
+
+JOB_SUBMITTERS = (
+    "mesh.jobs"  # The namespace of drivers that only submit a job. They are not listed.
+)
+# A line is timed when the pool reads it, which may be this long after its task has ended.
+LATE_LINE_S = 0.25
+_REPORT_ARRIVES_S = 2.0  # A report that takes longer to reach the GCS is not waited for.
+
+_NODE_FIELDS = ("node_id", "node_ip", "node_name", "is_head_node", "state", "closed", "idle")
+_JOB_FIELDS = ("job_id", "status", "entrypoint", "namespace", "pid", "node_id")
+_GROUP_FIELDS = ("placement_group_id", "name", "state", "strategy", "creator_job_id", "is_detached")
+_WORKER_FIELDS = tuple("worker_id worker_type node_id ip pid job_id actor_id state name".split())
+_ACTOR_FIELDS = tuple(
+    "actor_id class_name name ray_namespace state job_id node_id is_detached num_restarts".split()
+)
+_FROM_WORKER = ("pid", "required_resources", "placement_group_id")  # Of an actor that has one.
+
+
+class State:
+    """Thread-safe. Raises ConnectionError if the GCS does not answer, and names nodes that do not.
+
+    Fields have Ray's names where Ray has one. A filter is a field, "=" or "!=", and a value.
+    """
+
+    def __init__(
+        self, address: str | Transport, secret: str | None = None, timeout_s: float = 3.0
+    ) -> None:
+        if isinstance(address, str):
+            bare = address.strip().removeprefix("mesh://").removeprefix("ray://").rstrip("/")
+            address = OwnLinks(bare, secret)
+        self._asker = Asker(address, timeout_s)
+
+    @classmethod
+    def of_session(cls, timeout_s: float = 3.0) -> Self:
+        from mesh._core import state
+
+        return cls(ThroughSession(state.require().connection), timeout_s=timeout_s)
+
+    def close(self) -> None:
+        self._asker.transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # Any verb
+
+    def ask_gcs(self, verb: str, /, **arguments: Any) -> Any:
+        return self._asker.gcs(verb, **arguments)
+
+    def ask_nodes(
+        self, verb: str, /, daemon: str = "node", **arguments: Any
+    ) -> tuple[dict[str, Any], list[Missing]]:
+        survey = self.survey()
+        return survey.ask(verb, daemon, **arguments), survey.missing
+
+    def survey(self) -> Survey:
+        return Survey(self._asker)
+
+    def kv_get(self, namespace: str, key: bytes) -> bytes | None:
+        value: bytes | None = self.ask_gcs("kv_get", namespace=namespace, key=key)
+        return value
+
+    def kv_keys(self, namespace: str, prefix: bytes = b"") -> list[bytes]:
+        return list(self.ask_gcs("kv_keys", namespace=namespace, prefix=prefix))
+
+    def kv_items(self, namespace: str, prefix: bytes = b"") -> dict[bytes, bytes]:
+        rows = self._asker.scan_gcs("kv_scan", namespace=namespace, prefix=prefix).rows
+        return {row["key"]: row["value"] for row in rows}
+
+    # Listings
+
+    def nodes(
+        self, filters: Filters = None, limit: int = 100, offset: int = 0, usage: bool = True
+    ) -> Listing:
+        """The living first."""
+        checked, survey = read_filters(filters, _NODE_FIELDS), self.survey()
+        nodes = sorted(survey.nodes.values(), key=lambda node: not node["alive"])
+        listing = page(map(_node_row, nodes), checked, limit, offset, survey.missing)
+        if usage:
+            survey.narrow({row["node_id"] for row in listing["rows"]})
+            parts = [survey.ask("status", daemon) for daemon in ("node", "store", "pool")]
+            for row in listing["rows"]:
+                if row["node_id"] in survey.answering:
+                    row["usage"] = _usage(*(part[row["node_id"]] for part in parts))
+        return listing
+
+    def jobs(
+        self, filters: Filters = None, limit: int = 100, offset: int = 0, progress: bool = True
+    ) -> Listing:
+        """Newest first."""
+        checked = read_filters(filters, _JOB_FIELDS)
+        records = [job for job in self.ask_gcs("jobs") if job["namespace"] != JOB_SUBMITTERS]
+        records.sort(key=lambda job: -job["started"])
+        listing = page(map(_job_row, records), checked, limit, offset, [])
+        if progress:
+            counted = self.progress()
+            sums, listing["missing"] = tasks.by_job(counted["rows"]), counted["missing"]
+            for row in listing["rows"]:
+                row["tasks"] = sums[row["job_id"]]
+        return listing
+
+    def progress(self, job_id: str = "") -> Listing:
+        """Counts of tasks by job and name. They are exact, however few tasks are still listed."""
+        job, survey = read_id(job_id, "a job"), self.survey()
+        return survey.listing(tasks.progress(survey, job))
+
+    def tasks(self, filters: Filters = None, limit: int = 100, offset: int = 0) -> Listing:
+        """Those that run, then those that wait, then those that have ended, newest first."""
+        checked, end = read_filters(filters, tasks.TASK_FIELDS), reach(limit, offset)
+        return tasks.list_tasks(self.survey(), checked, end, offset)
+
+    def task(self, task_id: str) -> Row | None:
+        return next(iter(self.tasks([("task_id", "=", task_id)], 1)["rows"]), None)
+
+    def failures(self, filters: Filters = None, limit: int = 100, offset: int = 0) -> Listing:
+        failed = [("state", "=", "FAILED"), ("error_type", "!=", "TASK_CANCELLED")]
+        return self.tasks([*(filters or ()), *failed], limit, offset)
+
+    def timeline(self, job_id: str = "", limit: int = 10_000) -> Listing:
+        """The tasks that a worker has begun, newest first."""
+        filters = [("job_id", "=", job_id)] if job_id else []
+        waiting = ("PENDING_ARGS_AVAIL", "PENDING_NODE_ASSIGNMENT", "SUBMITTED_TO_WORKER")
+        listing = self.tasks(filters + [("state", "!=", state) for state in waiting], limit)
+        listing["rows"] = [row for row in listing["rows"] if row["start_time_ms"]]
+        return listing
+
+    def actors(self, filters: Filters = None, limit: int = 100, offset: int = 0) -> Listing:
+        """The living first, and newest first."""
+        checked = read_filters(filters, (*_ACTOR_FIELDS, "pid", "placement_group_id"))
+        at_gcs: Sequence[Filter] = [each for each in checked if each[0] in _ACTOR_FIELDS]
+        paged_there, survey = at_gcs == checked, self.survey()
+        end = reach(limit, offset) if paged_there else MOST_ROWS
+        rows, total = self._asker.scan_gcs("list_actors", filters=at_gcs, limit=end)
+        rows = rows[offset:] if paged_there else rows
+        if not any(row["state"] in ("PENDING_CREATION", "RESTARTING") for row in rows):
+            survey.narrow({row["node_id"] for row in rows if row["state"] != "DEAD"})
+        hosts = {row["actor_id"]: row for row in _workers(survey) if row["state"] != "exiting"}
+        for row in rows:
+            host = hosts.get(row["actor_id"], {})
+            row |= {field: host.get(field) for field in _FROM_WORKER}
+        if paged_there:
+            return survey.listing(rows, total)
+        return page(rows, checked, limit, offset, survey.missing)
+
+    def placement_groups(
+        self, filters: Filters = None, limit: int = 100, offset: int = 0
+    ) -> Listing:
+        checked = read_filters(filters, _GROUP_FIELDS)
+        groups = sorted(self.ask_gcs("groups")[::-1], key=lambda each: each["state"] == "REMOVED")
+        return page(map(_group_row, groups), checked, limit, offset, [])
+
+    def workers(self, filters: Filters = None, limit: int = 100, offset: int = 0) -> Listing:
+        checked, survey = read_filters(filters, _WORKER_FIELDS), self.survey()
+        return page(_workers(survey), checked, limit, offset, survey.missing)
+
+    def objects(self, filters: Filters = None, limit: int = 100, offset: int = 0) -> Listing:
+        """A row for each holder of each object."""
+        checked, end = read_filters(filters, objects.OBJECT_FIELDS), reach(limit, offset)
+        return objects.list_objects(self.survey(), checked, end, offset)
+
+    def memory(self, limit: int = 20) -> dict[str, Any]:
+        return objects.memory(self.survey(), count("limit", limit))
+
+    def waiting(self) -> Listing:
+        survey = self.survey()
+        return survey.listing(reasons.waiting(survey))
+
+    def why(self, id: str) -> str:
+        return reasons.why(self.survey(), read_id(id, "a task, object, actor, group or job"))
+
+    def stacks(self, node_id: str = "") -> Listing:
+        survey = self.survey()
+        if node_id:
+            survey.narrow([node_id])
+        workers = [row for row in _workers(survey) if row["worker_type"] == "WORKER"]
+        dumps = {
+            (node, row["pid"]): row["stack"]
+            for node, rows in survey.ask("stack", "pool").items()
+            for row in rows
+        }
+        found = [(row, dumps.get((row["node_id"], row["pid"]))) for row in workers]
+        return survey.listing([row | {"stack": stack} for row, stack in found if stack])
+
+    def breakpoints(self) -> Listing:
+        survey = self.survey()
+        stops = survey.ask("breakpoints").items()
+        return survey.listing([row | survey.place(node) for node, rows in stops for row in rows])
+
+    # Logs
+
+    def flush_logs(self) -> list[Missing]:
+        """Returns once all that workers have printed so far is in the log."""
+        survey = self.survey()
+        survey.ask("flush_output", "pool")
+        numbers, deadline = survey.ask("report"), time.monotonic() + _REPORT_ARRIVES_S
+        while not self.ask_gcs("has_reports", numbers=numbers) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return survey.missing
+
+    def log_sources(self) -> list[Row]:
+        return self._asker.scan_gcs("log_sources").rows
+
+    def log(
+        self,
+        job_id: str = "",
+        actor_id: str = "",
+        node_id: str = "",
+        pid: int = 0,
+        task_id: str = "",
+        stream: int = 0,
+        cursor: int | None = None,
+        tail: int | None = None,
+        limit: int = 1000,
+    ) -> dict[str, Any]:
+        """Lines from `cursor` on, or else the last `tail`, or else from the start."""
+        wanted = {
+            "node": read_id(node_id, "a node"),
+            "pid": count("pid", pid, 1 << 32),
+            "actor": read_id(actor_id, "an actor"),
+            "stream": count("stream", stream, 2),
+            "since": 0.0,
+            "until": math.inf,
+        }
+        passages, facts = self._asker.scan_gcs(
+            "log",
+            job=read_id(job_id, "a job"),
+            wanted=wanted | (self._span_of(task_id) if task_id else {}),
+            cursor=None if cursor is None else count("cursor", cursor, 1 << 62),
+            tail=None if tail is None else count("tail", tail, 1 << 62),
+            limit=max(count("limit", limit), 1),
+        )
+        rows = [row | {"text": line} for row in passages for line in row["text"].split("\n")]
+        return {"rows": rows, **facts}
+
+    def _span_of(self, task_id: str) -> Row:
+        """A task's lines are those that its process printed while it ran."""
+        if (task := self.task(task_id)) is None:
+            raise ValueError(f"No task has the id {task_id}, or it has left the history.")
+        if not task["start_time_ms"]:
+            return {"until": -math.inf}
+        return {
+            "node": bytes.fromhex(task["node_id"]),
+            "pid": task["worker_pid"],
+            "since": task["start_time_ms"] / 1e3 - (0 if task["end_time_ms"] else LATE_LINE_S),
+            "until": (task["end_time_ms"] or math.inf) / 1e3 + LATE_LINE_S,
+        }
+
+
+def _workers(survey: Survey) -> list[Row]:
+    answers = survey.scan("list_workers").items()
+    return [row | survey.place(node) for node, (rows, _) in answers for row in rows]
+
+
+def _node_row(node: Row) -> Row:
+    return {
+        "node_id": node["node"],
+        "node_ip": node["ip"],
+        "node_name": node["hostname"],
+        "is_head_node": node["head"],
+        "state": "ALIVE" if node["alive"] else "DEAD",
+        "state_message": node["cause"] or node["closed"] or None,
+        "resources_total": node["resources"],
+        "resources_available": node["free"] if node["alive"] else {},
+        **{field: node[field] for field in ("labels", "address", "closed", "idle")},
+        "usage": None,
+    }
+
+
+def _usage(node: Row, store: Row, pool: Row) -> Row:
+    return {
+        "memory_total": pool["memory"],
+        "memory_used": pool["memory_used"],
+        "load_average": pool["load_average"],
+        **{f"store_{field}": store[field] for field in ("capacity", "used", "spilled")},
+        **{field: node[field] for field in ("workers", "tasks", "actors", "objects")},
+    }
+
+
+def _job_row(job: Row) -> Row:
+    return {
+        "job_id": job["job"],
+        "status": job["state"],
+        **{field: job[field] for field in ("entrypoint", "namespace", "pid")},
+        "node_id": job["job"][: 2 * ids.NODE_BYTES],
+        "start_time": int(job["started"] * 1e3),
+        "end_time": int(job["ended"] * 1e3) if job["ended"] else None,
+    }
+
+
+def _group_row(group: Row) -> Row:
+    return {
+        "placement_group_id": group["group"],
+        **{field: group[field] for field in ("name", "state", "strategy")},
+        "creator_job_id": group["job"],
+        "is_detached": group["detached"],
+        "bundles": [
+            {"unit_resources": resources, "node_id": node or None}
+            for resources, node in zip(group["bundles"], group["nodes"], strict=True)
+        ],
+    }

@@ -1,0 +1,40 @@
+"""Tasks as Chrome's trace events, which Perfetto opens."""
+
+import json
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+
+from mesh._state.survey import Row
+
+
+def chrome_trace(tasks: Iterable[Row]) -> list[Row]:
+    """A track for each worker, under its node. Calls that overlap get tracks of their own."""
+    events, now_ms = [], time.time() * 1e3
+    tracks: defaultdict[tuple[str, int], list[float]] = defaultdict(list)  # When each is free.
+    for task in sorted(tasks, key=lambda task: task["start_time_ms"]):
+        start, end = task["start_time_ms"], task["end_time_ms"] or now_ms
+        ends = tracks[task["node_id"], task["worker_pid"]]
+        track = next((at for at, free in enumerate(ends) if free <= start), len(ends))
+        ends[track : track + 1] = [end]
+        details = ("task_id", "job_id", "actor_id", "state", "attempt_number", "error")
+        events.append(
+            {
+                "cat": f"task::{task['name']}",
+                "name": task["name"],
+                "ph": "X",
+                "pid": f"node:{task['node_id']}",
+                "tid": f"worker:{task['worker_pid']}" + (f".{track}" if track else ""),
+                "ts": start * 1e3,
+                "dur": max(end - start, 0) * 1e3,
+                "cname": "terrible" if task["state"] == "FAILED" else "generic_work",
+                "args": {field: task[field] for field in details if task[field] is not None},
+            }
+        )
+    return events
+
+
+def write_trace(events: list[Row], path: str | os.PathLike[str]) -> None:
+    with open(path, "w", encoding="utf-8") as file:
+        json.dump(events, file)

@@ -1,0 +1,12 @@
+"""Stopping a task for `mesh debug`. In a worker, the builtin `breakpoint()` does the same."""
+
+import sys
+
+from mesh import _lowlevel
+
+__all__ = ["set_trace"]
+
+
+def set_trace(breakpoint_uuid: object = None) -> None:
+    """Stop the caller in pdb. A task tells its driver, and waits for `mesh debug` to attach."""
+    _lowlevel.set_trace(sys._getframe(1))

@@ -1,0 +1,77 @@
+"""How each kind of record is found, and made into Ray's."""
+
+from collections.abc import Sequence
+
+from mesh._state import Listing, State
+from mesh._state.jobs import list_jobs
+from mesh._state.survey import MOST_ROWS, page, read_filters
+from mesh.util.state.common import DriverInfo
+
+Filters = Sequence[tuple[str, str, str | bool | int | float]]
+EVERY = MOST_ROWS  # Rows that are read for a summary, or to be filtered here.
+
+
+def tasks(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+    listing = state.tasks(filters, limit)
+    workers, paused = {}, set()
+    if listing["rows"] and not listing["missing"]:  # A silent node is not waited for twice.
+        living = state.workers(limit=EVERY)["rows"]
+        workers = {(row["node_id"], row["pid"]): row["worker_id"] for row in living}
+        paused = {row["task_id"] for row in state.breakpoints()["rows"]} if detail else set()
+    for row in listing["rows"]:
+        row["worker_id"] = row["worker_pid"] and workers.get((row["node_id"], row["worker_pid"]))
+        row["language"], row["is_debugger_paused"] = "PYTHON", row["task_id"] in paused
+        row["events"] = []
+        for field, event in (("start_time_ms", "RUNNING"), ("end_time_ms", row["state"])):
+            if row[field] is not None:
+                row["events"].append({"state": event, "created_ms": row[field]})
+                row[field] = int(row[field])
+    return listing
+
+
+def actors(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+    listing = state.actors(filters, limit)
+    for row in listing["rows"]:
+        if row["death_cause"] is not None:
+            context = {key: row[key] for key in ("actor_id", "class_name", "name", "ray_namespace")}
+            context["error_message"] = row["death_cause"]
+            row["death_cause"] = {"actor_died_error_context": context}
+    return listing
+
+
+def objects(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+    listing = state.objects(filters, limit)
+    for row in listing["rows"]:
+        row["call_site"] = "disabled"
+    return listing
+
+
+def nodes(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+    return state.nodes(filters, limit, usage=False)
+
+
+def placement_groups(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+    listing = state.placement_groups(filters, limit)
+    for row in listing["rows"]:
+        for index, bundle in enumerate(row["bundles"]):
+            group = row["placement_group_id"]
+            bundle["bundle_id"] = {"placement_group_id": group, "bundle_index": index}
+    return listing
+
+
+def workers(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+    listing = state.workers(limit=EVERY)
+    rows = [row | {"is_alive": True, "exit_type": None} for row in listing["rows"]]
+    fields = ("worker_id", "is_alive", "worker_type", "exit_type", "node_id", "ip", "pid")
+    return page(rows, read_filters(filters, fields), limit, 0, listing["missing"])
+
+
+def jobs(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+    ips = {row["node_id"]: row["node_ip"] for row in nodes(state, (), EVERY, False)["rows"]}
+    listing = list_jobs(state, filters, limit)
+    for row in listing["rows"]:
+        row["end_time"] = row["end_time"] or 0
+        if row["pid"]:
+            ip = ips.get(row["driver_node_id"], "")
+            row["driver_info"] = DriverInfo(row["job_id"], ip, str(row["pid"]))
+    return listing
