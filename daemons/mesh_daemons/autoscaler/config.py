@@ -1,6 +1,7 @@
 """The autoscaler's configuration file. docs/autoscaling.md describes it."""
 
 import re
+from difflib import get_close_matches
 from typing import NamedTuple
 
 import typer
@@ -13,6 +14,7 @@ PROVIDERS = ("local", "command", "kubernetes")
 # Two names, two hyphens and 8 digits make an instance's name, which must be a DNS label.
 NAME_LENGTH = 26
 _NAME = re.compile(rf"[a-z]([a-z0-9-]{{0,{NAME_LENGTH - 2}}}[a-z0-9])?")
+_ADDRESS = re.compile(r"\w[\w.-]*(:\d{1,5})?", re.ASCII)
 _OWN_LABELS = "mesh/"
 
 
@@ -55,6 +57,8 @@ def load(path: str) -> Config:
     if not top.has("version"):
         raise top.error("version", f"is required: start the file with `version: {VERSION}`")
     options, listed = top.section("provider"), top.section("groups")
+    if not options.has("type"):  # It may be misspelt. Which other keys are right depends on it.
+        options.allow("type", *(n for n in options.names() if not get_close_matches(n, ["type"])))
     if (provider := options.text("type")) not in PROVIDERS:
         raise options.error("type", f"must be one of {', '.join(PROVIDERS)}, not {provider!r}")
     groups = {name: _group(listed, name) for name in listed.names()}
@@ -70,7 +74,9 @@ def load(path: str) -> Config:
         join_timeout_s=top.number("join_timeout_s", usual.join_timeout_s, least=1),
     )
     group_options = {name: listed.section(name).section("provider") for name in groups}
-    return Config(policy, top.text("node_address", ""), provider, options, group_options)
+    if (address := top.text("node_address", "")) and not _ADDRESS.fullmatch(address):
+        raise top.error("node_address", f"must be host:port, not {address!r}")
+    return Config(policy, address, provider, options, group_options)
 
 
 def _name(section: Section, key: str, name: str) -> str:

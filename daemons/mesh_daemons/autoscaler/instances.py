@@ -43,7 +43,7 @@ _NAME = re.compile(r"([a-z][a-z0-9-]*)-([0-9a-f]{8})")
 class Setback(NamedTuple):
     """A group's failures since it last gave a node."""
 
-    count: int
+    failures: int
     cause: str
     at: float
     retry_at: float
@@ -162,7 +162,7 @@ class Instances:
         """Instances that were asked for together count as one failure."""
         cause = f"{cause}: {detail}" if detail else cause
         former = self.setbacks.get(instance.group)
-        count = former.count + (former.at < instance.created_at) if former else 1
+        count = former.failures + (former.at < instance.created_at) if former else 1
         self.setbacks[instance.group] = Setback(count, cause, self.now, self.now + backoff_s(count))
         self.move(instance, STOPPING, cause)
 

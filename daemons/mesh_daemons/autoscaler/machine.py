@@ -159,7 +159,6 @@ class Autoscaler(Machine):
             return
         if (silent_s := self.now - self.answered_at) > ASK_AGAIN_S:
             self.instances.excuse(silent_s)
-            self._wishes.clear()
         self.answered_at, outlooks = self.now, self._outlooks
         self.instances.see_nodes(census.nodes)
         self._call_provider()

@@ -6,7 +6,7 @@ that one plan both asks for new nodes and marks the old ones that it needs.
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from mesh._wire.demand import Demand, Shape, adjust, selects, slots
@@ -56,6 +56,7 @@ class Plan:
         self.rooms, self._instances = rooms, instances
         self.new: Counter[str] = Counter()
         self._deferred: Counter[str] = Counter()
+        self._unmet: dict[Unplaced, Verdict] = {}  # A sweep leaves many like groups waiting.
         self._numbers = itertools.count()  # In place of planned nodes' ids.
 
     def keep_minimums(self) -> None:
@@ -97,6 +98,8 @@ class Plan:
 
     def reserve(self, group: Unplaced) -> Verdict:
         """For a placement group. It gets no new node unless all of it can then be placed."""
+        if (known_to_fail := self._unmet.get(group._replace(group=b""))) is not None:
+            return known_to_fail
         kinds = Counter(Demand(*bundle) for bundle in group.bundles)
         if group.strategy == "STRICT_PACK":
             kinds = Counter([_as_one(group)])
@@ -116,7 +119,7 @@ class Plan:
                 (self.new if room.stage == NEW else self._deferred)[room.group] -= 1
             if chosen:
                 return Verdict(list(dict.fromkeys(chosen.values())), False, able)
-        return Verdict([], True, able)
+        return self._unmet.setdefault(group._replace(group=b""), Verdict([], True, able))
 
     def _pack(self, group: Unplaced, last_stage: int, once_tasks_end: bool) -> dict[int, Room]:
         """A room for every bundle, opening as many as that takes, or else for none."""
@@ -201,7 +204,7 @@ def _as_one(group: Unplaced) -> Demand:
     return Demand(tuple(sorted(total.items())), tuple(sorted(rules)))
 
 
-def _waste(shape: Shape, count: int, info: NodeInfo) -> Sequence[float]:
+def _waste(shape: Shape, count: int, info: NodeInfo) -> tuple[float, ...]:
     """Less is better: no GPU or other rare resource unused, then a full node, then a large one."""
     asked, has = dict(shape), info.resources
     rare = [name for name in has if name not in asked and name not in _EVERY_NODE_HAS]

@@ -114,7 +114,7 @@ class Reporting:
         for name, setback in instances.setbacks.items():
             wait_s = math.ceil(setback.retry_at - instances.now)
             pause = f" The next try is in {wait_s} s, if one is still needed." * (wait_s > 0)
-            faults.append(f"{self._setback(name)} Failures in a row: {setback.count}.{pause}")
+            faults.append(f"{self._setback(name)} Failures in a row: {setback.failures}.{pause}")
         faults += [
             f"{each.name} could not be stopped, and may still cost money: {each.stop_error}"
             for each in instances.table.values()
