@@ -22,13 +22,14 @@ def run(
     capacity: options.StoreMemory = None,
     spill_directory: options.SpillDirectory = "",
     link_grace_s: options.LinkGrace = LINK_GRACE_S,
+    drain_s: cli.DrainOnSigterm = 0,
     log_level: options.LogLevel = options.Level.info,
     log_file: cli.LogFile = "",
 ) -> None:
     """Run the store in the foreground. It waits for its node manager."""
     load_secret()
     settings = StoreSettings(run_directory, host, port, capacity, spill_directory, link_grace_s)
-    cli.run("store", "mesh_store.daemon", settings, log_level, log_file)
+    cli.run("store", "mesh_store.daemon", settings, log_level, log_file, drain_s=drain_s)
 
 
 @app.command()

@@ -20,14 +20,15 @@ from mesh_store.machine import Store
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
-def run(settings: StoreSettings) -> int:
+def run(settings: StoreSettings, drain_s: float = 0.0) -> int:
     """Serves until it is stopped, and returns the exit code."""
     if settings.host:
         _keep_heap_warm()
-    return lives.serve("store", settings.run_directory, lambda: _life(settings))
+    farewell = lives.Farewell(drain_s)
+    return lives.serve("store", settings.run_directory, lambda: _life(settings, farewell), farewell)
 
 
-async def _life(settings: StoreSettings) -> Stop:
+async def _life(settings: StoreSettings, farewell: lives.Farewell) -> Stop:
     directory = settings.run_directory
     keys = Keys(load_secret()) if settings.host else None
     with contextlib.ExitStack() as undo:
@@ -58,7 +59,7 @@ async def _life(settings: StoreSettings) -> Stop:
         except OSError as error:
             shell.close(str(error))
             raise
-        lifeline.tie(shell.stop)
+        lifeline.tie(shell.stop, farewell)
         shell.network.know(lifeline.node, addresses.ipc(directory, "node"))
         store.start(address)
         return await shell.run()

@@ -32,6 +32,7 @@ def run(
     resources: options.Resources = "",
     labels: options.Labels = "",
     link_grace_s: options.LinkGrace = LINK_GRACE_S,
+    drain_s: cli.DrainOnSigterm = 0,
     log_level: options.LogLevel = options.Level.info,
     log_file: cli.LogFile = "",
 ) -> None:
@@ -42,7 +43,7 @@ def run(
     settings = NodeSettings(
         run_directory, address.strip(), host, port, ip, head, **offer, link_grace_s=link_grace_s
     )
-    cli.run("node", "mesh_daemons.node.daemon", settings, log_level, log_file)
+    cli.run("node", "mesh_daemons.node.daemon", settings, log_level, log_file, drain_s=drain_s)
 
 
 @app.command()

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from mesh._wire import addresses, ids
-from mesh._wire.directory import NodeInfo
+from mesh._wire.directory import Drain, NodeInfo
 from mesh._wire.events import Stop
 from mesh._wire.keys import Keys, load_secret
 from mesh._wire.limits import CONNECT_TIMEOUT_S
@@ -19,11 +19,12 @@ from mesh_daemons.shell import lives, log
 from mesh_daemons.shell.loop import Shell
 
 
-def run(settings: NodeSettings) -> int:
-    return lives.serve("node", settings.run_directory, lambda: _life(settings))
+def run(settings: NodeSettings, drain_s: float = 0.0) -> int:
+    farewell = lives.Farewell(drain_s)
+    return lives.serve("node", settings.run_directory, lambda: _life(settings, farewell), farewell)
 
 
-async def _life(settings: NodeSettings) -> Stop:
+async def _life(settings: NodeSettings, farewell: lives.Farewell) -> Stop:
     try:
         settings = settings._replace(gcs_address=addresses.endpoint(settings.gcs_address))
     except ValueError as error:
@@ -51,6 +52,7 @@ async def _life(settings: NodeSettings) -> Stop:
     manager.membership.info = info._replace(address=address)
     shell.network.know(ids.GCS, settings.gcs_address)
     shell.last_words = lambda: manager.membership.leave("it was told to stop", again=False)
+    farewell.begin = lambda: _drain(manager, shell, farewell.drain_s)
     log.info("started", node=info.node.hex(), address=address)
     watcher = asyncio.create_task(_report_absent_gcs(manager, settings.gcs_address))
     try:
@@ -58,6 +60,13 @@ async def _life(settings: NodeSettings) -> Stop:
     finally:
         watcher.cancel()
         tickets.close_all()
+
+
+def _drain(manager: Manager, shell: Shell, deadline_s: float) -> bool:
+    """As if the GCS had ordered it: the GCS may be stopping too."""
+    if joined := manager.parts.cluster.view >= 0:
+        shell.deliver(ids.GCS, [Drain("it got SIGTERM", deadline_s)])
+    return joined
 
 
 def _ip(settings: NodeSettings, gcs_host: str) -> str:

@@ -21,12 +21,13 @@ def run(
         str, flag("--cache-directory", "For runtime environments. By default, the run directory.")
     ] = "",
     memory_threshold: options.MemoryThreshold = 0.95,
+    drain_s: cli.DrainOnSigterm = 0,
     log_level: options.LogLevel = options.Level.info,
     log_file: cli.LogFile = "",
 ) -> None:
     """Run the pool in the foreground. It waits for its node manager."""
     settings = PoolSettings(run_directory, cache_directory, memory_threshold)
-    cli.run("pool", "mesh_daemons.pool.daemon", settings, log_level, log_file)
+    cli.run("pool", "mesh_daemons.pool.daemon", settings, log_level, log_file, drain_s=drain_s)
 
 
 @app.command()

@@ -6,9 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+from mesh import _launch
 from mesh._cli import options, reach, terminal
 from mesh._cli.options import flag
 from mesh._cli.terminal import CommandError
+from mesh._wire import addresses
 from mesh_daemons.shell import log
 
 HEALTH_TIMEOUT_S = 3.0  # A daemon that takes longer to answer is not healthy.
@@ -26,6 +28,15 @@ OwnDirectory = Annotated[
 Node = Annotated[str, flag("--node", "Ask this node of the cluster, by the start of its id.")]
 Host = Annotated[str, flag("--host", "The interface to listen on.")]
 LogFile = Annotated[str, flag("--log-file", "Log here, with rotation, not to standard error.")]
+DrainOnSigterm = Annotated[
+    float,
+    flag(
+        "--drain-on-sigterm",
+        "On SIGTERM, let the node drain for up to this long. Give all three daemons the same.",
+        min=0,
+        metavar="SECONDS",
+    ),
+]
 
 
 def new_app(kind: str, summary: str) -> typer.Typer:
@@ -43,6 +54,9 @@ def new_app(kind: str, summary: str) -> typer.Typer:
 
     @app.command()
     def health(
+        alive: Annotated[
+            bool, flag("--alive", "Fail only if it does not answer, which a restart would cure.")
+        ] = False,
         run_directory: RunDirectory = "",
         address: options.Address = "",
         node: Node = "",
@@ -52,8 +66,9 @@ def new_app(kind: str, summary: str) -> typer.Typer:
         try:
             state = find(kind, run_directory, address, node).ask("status", HEALTH_TIMEOUT_S)
             problem = state.get("closed", "") if state.get("joined", True) else "not joined yet"
+            problem = "" if alive else problem
         except (CommandError, ConnectionError) as error:
-            problem = str(error)
+            problem = "" if alive and _awaits_manager(kind, run_directory) else str(error)
         if as_json:
             terminal.print_json({"healthy": not problem, "problem": problem})
         else:
@@ -61,6 +76,13 @@ def new_app(kind: str, summary: str) -> typer.Typer:
         raise typer.Exit(int(bool(problem)))
 
     return app
+
+
+def _awaits_manager(kind: str, run_directory: str) -> bool:
+    """A store or pool answers nobody until it has a manager."""
+    if kind not in ("store", "pool") or not run_directory:
+        return False
+    return not _launch.is_listening(addresses.node_socket(run_directory))
 
 
 def find(kind: str, run_directory: str, address: str, node: str = "") -> reach.Target:
@@ -78,8 +100,8 @@ def find(kind: str, run_directory: str, address: str, node: str = "") -> reach.T
     return reach.part_of(reach.by_prefix(nodes, "node", node), kind, cluster)
 
 
-def run(kind: str, module: str, settings: Any, log_level: str, log_file: str) -> None:
+def run(kind: str, module: str, settings: Any, log_level: str, log_file: str, **more: Any) -> None:
     """Runs a daemon in this process, and exits with its code."""
     log.configure(kind, log_level, log_file)
     settings = settings._replace(run_directory=os.path.abspath(settings.run_directory))
-    raise typer.Exit(importlib.import_module(module).run(settings))
+    raise typer.Exit(importlib.import_module(module).run(settings, **more))

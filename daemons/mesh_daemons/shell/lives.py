@@ -22,13 +22,41 @@ from mesh_daemons.shell import log
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _FILES_WANTED = 1 << 20
 _FILES_CHECKED_S, _FILES_WARNED_AT = 5.0, 0.8  # Of the limit.
+_DRAIN_OVERRUN_S = 2.0  # Past a drain's deadline, for the manager to leave. Then a daemon stops.
 
 
 class StartError(Exception):
     """A daemon cannot start, for a reason that its message gives in full."""
 
 
-def serve(daemon: str, run_directory: str, life: Callable[[], Awaitable[Stop]]) -> int:
+class Farewell:
+    """Lets a node drain before SIGTERM ends its daemons, which a pod's all get at once.
+
+    The manager starts to drain, and its store and pool carry on until it has gone. A daemon that is
+    not part of a node at that moment stops at once, as does any on a second signal.
+    """
+
+    def __init__(self, drain_s: float = 0.0) -> None:
+        self.drain_s = drain_s  # 0 to stop at once.
+        self.begun = False
+        # Set by a life that is part of a node. Returns whether there is anything to wait for.
+        self.begin: Callable[[], bool] | None = None
+
+    def on_sigterm(self, stop: Callable[[], object]) -> None:
+        if self.begun or not (self.drain_s and self.begin and self.begin()):
+            stop()
+            return
+        self.begun = True
+        log.info("stopping once the node has drained", within_s=self.drain_s)
+        asyncio.get_running_loop().call_later(self.drain_s + _DRAIN_OVERRUN_S, stop)
+
+
+def serve(
+    daemon: str,
+    run_directory: str,
+    life: Callable[[], Awaitable[Stop]],
+    farewell: Farewell | None = None,
+) -> int:
     """Runs lives until one is final, or SIGTERM or SIGINT cancels it. Returns the exit code."""
     try:
         _lock(daemon, run_directory)
@@ -36,7 +64,7 @@ def serve(daemon: str, run_directory: str, life: Callable[[], Awaitable[Stop]]) 
         # A daemon's tables hold no cycles, so scanning the old generation would only stall it.
         gc.freeze()
         gc.set_threshold(10_000, 10, 1 << 30)
-        stop = uvloop.run(_lives(life))
+        stop = uvloop.run(_lives(life, farewell or Farewell()))
     except (StartError, OSError) as error:
         stop = Stop(str(error), again=False, failed=True)
     except Exception as error:
@@ -50,14 +78,15 @@ def serve(daemon: str, run_directory: str, life: Callable[[], Awaitable[Stop]]) 
     return int(stop.failed)
 
 
-async def _lives(life: Callable[[], Awaitable[Stop]]) -> Stop:
+async def _lives(life: Callable[[], Awaitable[Stop]], farewell: Farewell) -> Stop:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, task.cancel)
+    loop.add_signal_handler(signal.SIGTERM, farewell.on_sigterm, task.cancel)
+    loop.add_signal_handler(signal.SIGINT, task.cancel)
     loop.call_later(_FILES_CHECKED_S, _watch_files)
     try:
-        while (stop := await life()).again:
+        while (stop := await life()).again and not farewell.begun:
+            farewell.begin = None
             log.warning("starting again as a new node", cause=stop.reason)
             gc.collect()
             await asyncio.sleep(0.1)
@@ -132,7 +161,8 @@ class Lifeline:
             await asyncio.sleep(pause_s)
             pause_s = min(pause_s * 1.5, 0.25)
 
-    def tie(self, stop: Callable[[Stop], None]) -> None:
+    def tie(self, stop: Callable[[Stop], None], farewell: Farewell) -> None:
+        farewell.begin = lambda: True
         ended = Stop("its node manager has gone", again=True)
         asyncio.get_running_loop().add_reader(self._stream.fileno(), stop, ended)
 
