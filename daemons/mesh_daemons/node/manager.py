@@ -2,7 +2,18 @@
 
 from typing import Any
 
-from mesh._wire import directory, events, ids, peers, pool, session, shortcuts, store, tasks
+from mesh._wire import (
+    directory,
+    events,
+    ids,
+    peers,
+    pool,
+    scaling,
+    session,
+    shortcuts,
+    store,
+    tasks,
+)
 from mesh._wire.limits import GIB, INLINE_BYTES, KIB, UNITS
 from mesh_daemons.node.attaching import Attaching
 from mesh_daemons.node.calls import CallFailed
@@ -121,6 +132,8 @@ class Manager(Machine):
             directory.Found: self._on_found,
             directory.Drain: self.membership.on_drain,
             directory.Evicted: self.membership.on_evicted,
+            scaling.Retire: self.membership.on_retire,
+            scaling.Outlooks: self.parts.offers.on_outlooks,
             peers.Hello: lambda _, hello: cluster.learn(hello.info),
             peers.Ping: ignore,
             events.Lost: self._on_lost,

@@ -265,8 +265,7 @@ class Routing:
     def backlog(self) -> tuple[tuple[Demand, int], ...]:
         counts: Counter[Demand] = Counter()
         for queue in self._queues.waiting:
-            if not queue.guest:
-                counts[queue.demand] += queue.count
+            counts[queue.demand] += queue.count
         return tuple(counts.most_common(32))
 
     def awaited_nodes(self) -> set[bytes]:
