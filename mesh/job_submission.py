@@ -4,11 +4,12 @@ import asyncio
 import dataclasses
 import enum
 import os
+import time
 import weakref
 from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from mesh._jobs.logs import FOLLOW_S, whole
+from mesh._jobs.logs import FOLLOW_S, OUTAGE_S, whole
 from mesh._jobs.request import JobRequest
 
 if TYPE_CHECKING:
@@ -183,17 +184,23 @@ class JobSubmissionClient:
 
     async def tail_job_logs(self, job_id: str) -> AsyncIterator[str]:
         """Yield the log from its start, in pieces, until the job ends."""
-        offset, ended = 0, False
+        offset, ended, heard_at = 0, False, time.monotonic()
         while not ended:
-            page = await asyncio.to_thread(self._board.log, _checked(job_id), offset)
-            text, offset, more, ended = page
+            try:
+                page = await asyncio.to_thread(self._board.log, _checked(job_id), offset)
+            except ConnectionError:
+                if time.monotonic() - heard_at > OUTAGE_S:
+                    raise
+                await asyncio.sleep(FOLLOW_S)
+                continue
+            (text, offset, more, ended), heard_at = page, time.monotonic()
             if text:
                 yield text
             if not (more or ended):
                 await asyncio.sleep(FOLLOW_S)
 
     def stop_job(self, job_id: str) -> bool:
-        """Send its processes SIGTERM, and later SIGKILL. Return at once: whether it had not ended."""
+        """Have its processes get SIGTERM, then SIGKILL. Return at once whether it had not ended."""
         return self._board.stop(_checked(job_id))
 
     def delete_job(self, job_id: str) -> bool:

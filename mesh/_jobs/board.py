@@ -21,7 +21,7 @@ ENDED_LOG_BYTES = 256 * MIB  # and the oldest logs beyond this.
 EXPLAINED_IN_A_LIST = 20  # Pending jobs whose reason a list asks the nodes for.
 ANSWER_S = 10.0  # A client waits this long for the GCS, and then raises ConnectionError.
 
-_FORGOTTEN = {"cause": "The GCS no longer knows what became of it.", "cause_kind": ""}
+_FORGOTTEN = {"cause": "The GCS no longer knows what became of it."}
 
 Details = dict[str, Any]  # A job as Ray's REST API describes it.
 
@@ -135,7 +135,7 @@ class Board:
             return {"status": records.STOPPED, "message": "The job was stopped."}
         if record["status"] == records.RUNNING:
             kind, text = "JOB_SUPERVISOR_ACTOR_DIED", "The job was cut short."
-        elif actor["cause_kind"] == "RuntimeEnvSetupError":
+        elif actor.get("cause_kind") == "RuntimeEnvSetupError":
             kind, text = "RUNTIME_ENV_SETUP_FAILURE", "The job's runtime_env could not be set up."
         else:
             kind, text = "JOB_SUPERVISOR_ACTOR_START_FAILURE", "The job could not start."

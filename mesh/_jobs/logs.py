@@ -17,6 +17,7 @@ HEAD_CHUNKS = 1 * MIB // CHUNK_BYTES  # Kept from the start of a log,
 TAIL_CHUNKS = 15 * MIB // CHUNK_BYTES  # and from its end. What lies between is dropped.
 CHUNKS_AT_ONCE = 16  # In one write or read, so that a flood of output cannot occupy the GCS.
 FOLLOW_S = 0.2  # Between reads, for whoever follows a log that has nothing new.
+OUTAGE_S = 120.0  # A follower waits this long for a GCS or dashboard to return, and then raises.
 
 
 def namespace(actor_id: str) -> str:

@@ -1,7 +1,7 @@
 """Starts a job's supervisor, through a driver's session that lasts only for that.
 
 The session is not the process's own, so a program that submits may be a driver of any cluster, or
-of none. The job's packages are claimed by that session's job, which lasts as long as the supervisor.
+of none. The job's packages are claimed by that session's job, which ends with the supervisor.
 """
 
 import contextlib

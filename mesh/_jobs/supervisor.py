@@ -6,6 +6,7 @@ records. It takes no calls: it and the job's owners meet in the job's records.
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -68,7 +69,7 @@ class JobSupervisor:
         records.update(
             self._ask, record, status=records.RUNNING, message="The job is running.", node=node
         )
-        command = _Command(record["entrypoint"], self._variables(), self._log)
+        command = _Command(record["entrypoint"], self._variables(record), self._log)
         try:
             while not command.exited.wait(POLL_S):
                 self._log.store()
@@ -84,16 +85,17 @@ class JobSupervisor:
             text += " Its last output was:\n" + "\n".join(lines)[-QUOTED_CHARACTERS:]
         return {**_failure("JOB_ENTRYPOINT_COMMAND_ERROR", text), "exit_code": code}
 
-    def _variables(self) -> dict[str, str]:
+    def _variables(self, record: records.Record) -> dict[str, str]:
         """`python` is this node's, and `import ray` is redirected, as it is in this process."""
         address = self._session.context.cluster_address
-        folders = os.environ.get("PATH", os.defpath).split(os.pathsep)
-        if (own := os.path.dirname(sys.executable)) not in folders:
-            folders.insert(0, own)
+        path, own = os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)
+        is_chosen = "PATH" in record["runtime_env"].get("env_vars", {})
+        if not is_chosen and os.path.dirname(shutil.which("python") or "") != own:
+            path = os.pathsep.join((own, path))
         return {
             "PYTHONUNBUFFERED": "1",
             **os.environ,
-            "PATH": os.pathsep.join(folders),
+            "PATH": path,
             "MESH_ADDRESS": address,
             "RAY_ADDRESS": address,
             driver.SUBMISSION: self._id,

@@ -106,7 +106,7 @@ class WebBoard:
             )
         known = {400: ValueError, 404: NoSuchJobError, 409: JobConflictError, 503: ConnectionError}
         if status in known:
-            return known[status](text)  # type: ignore[no-any-return]
+            return known[status](text)
         return RuntimeError(f"{self._url} answered with status {status}: {text:.1000}")
 
 

@@ -49,6 +49,26 @@ def test_ray_modules_are_mesh_modules(tmp_path):
     assert output_of(code, folder=tmp_path) == ["2.61.0 False"]
 
 
+def test_the_names_for_operating_a_cluster(tmp_path):
+    code = """
+        import mesh, ray
+        from mesh_daemons.dashboard.job_routes import RAY_VERSION
+        from ray.autoscaler.sdk import request_resources
+        from ray.dashboard.modules.job.common import JobStatus
+        from ray.dashboard.modules.job.pydantic_models import JobDetails
+        from ray.dashboard.modules.job.sdk import JobSubmissionClient
+        from ray.serve.metrics import Counter
+        from ray.util.state import list_tasks
+
+        assert ray.job_submission.JobSubmissionClient is JobSubmissionClient
+        assert ray.timeline is ray.state.timeline is mesh.timeline
+        assert issubclass(Counter, ray.util.metrics.Counter) and RAY_VERSION == ray.__version__
+        for each in (request_resources, JobStatus, JobDetails, list_tasks, ray.util.pdb.set_trace):
+            print(each.__module__.partition(".")[0])
+    """
+    assert output_of(code, folder=tmp_path) == ["mesh"] * 5
+
+
 @pytest.mark.parametrize("package", ["mesh", "ray"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_placement_group_is_a_function_and_a_module(tmp_path, package, order):
@@ -68,6 +88,8 @@ def test_a_missing_name_says_that_mesh_lacks_it(tmp_path):
         "ray.java_function": "AttributeError ray.java_function",
         "ray.util.iter": "AttributeError ray.util.iter",
         "from ray.util.queue import Stack": "ImportError ray.util.queue.Stack",
+        "from ray.autoscaler.sdk import rsync": "ImportError ray.autoscaler.sdk.rsync",
+        "import ray.dashboard.modules.serve": "ModuleNotFoundError ray.dashboard.modules.serve",
         "import ray._wire": "ModuleNotFoundError ray._wire",
         "ray._serialization": "AttributeError ray._serialization",
         "import ray.util._cluster": "ModuleNotFoundError ray.util._cluster",

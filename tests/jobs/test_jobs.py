@@ -266,11 +266,16 @@ def test_a_job_outlives_the_gcs_and_its_log_outlives_its_node(cluster, tmp_path)
     printed(client, steady, "before")
     pid = int(printed(client, lost, "\n"))
 
-    cluster._kill("gcs")
-    (tmp_path / "go").touch()
-    cluster._restart("gcs")
-    assert ended(client, steady).status == "SUCCEEDED"
-    assert client.get_job_logs(steady) == "before\nafter\n"
+    async def follow_through_a_restart():
+        pieces = client.tail_job_logs(steady)
+        first = await anext(pieces)
+        cluster._kill("gcs")
+        (tmp_path / "go").touch()
+        second, _ = await asyncio.gather(anext(pieces), asyncio.to_thread(cluster._restart, "gcs"))
+        return [first, second] + [text async for text in pieces]
+
+    assert asyncio.run(follow_through_a_restart()) == ["before\n", "after\n"]
+    assert client.get_job_status(steady) == "SUCCEEDED"
     assert client.get_job_status(lost) == "RUNNING"
 
     node_id = doomed.node_id
@@ -292,6 +297,18 @@ def test_a_driver_submits_to_its_own_runtime(start):
     assert client.list_jobs() == [job, own]
     with pytest.raises(RuntimeError, match="was not submitted"):
         client.stop_job(own.job_id)
+
+
+@pytest.mark.slow
+def test_a_job_and_its_workers_get_its_packages(client):
+    code = (
+        "import ray, cowsay; ray.init(); "
+        "print(cowsay.__version__, ray.get(ray.remote(lambda: cowsay.__version__).remote()))"
+    )
+    runtime_env = {"pip": ["cowsay==6.1"]}
+    name = client.submit_job(entrypoint=f"python -c '{code}'", runtime_env=runtime_env)
+    assert ended(client, name).status == "SUCCEEDED", client.get_job_info(name).message
+    assert client.get_job_logs(name) == "6.1 6.1\n"
 
 
 def test_a_record_of_a_later_format_is_refused():

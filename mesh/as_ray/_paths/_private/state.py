@@ -1,6 +1,6 @@
 """Stands for `ray._private.state`."""
 
-from mesh import _lowlevel, available_resources, cluster_resources, nodes
+from mesh import _lowlevel, available_resources, cluster_resources, nodes, timeline
 from mesh.util import get_node_ip_address
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "current_node_id",
     "node_ids",
     "nodes",
+    "timeline",
     "total_resources_per_node",
 ]
 

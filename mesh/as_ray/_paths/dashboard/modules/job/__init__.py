@@ -1,0 +1,1 @@
+"""Where Ray defines its jobs client, and where some programs import it from."""

@@ -1,0 +1,5 @@
+"""A job's status and record."""
+
+from mesh.job_submission import JobErrorType, JobInfo, JobStatus
+
+__all__ = ["JobErrorType", "JobInfo", "JobStatus"]

@@ -1,0 +1,5 @@
+"""The jobs client."""
+
+from mesh.job_submission import JobStatus, JobSubmissionClient
+
+__all__ = ["JobStatus", "JobSubmissionClient"]
