@@ -1,0 +1,74 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+
+import pytest
+
+from mesh_daemons.autoscaler import config, providers
+from tests.deploy.chart import CHART, VALUES, helm, render
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("flags", [["--set=image=mine"], ["--values", VALUES]])
+def test_lint(flags):
+    done = helm("lint", "--strict", CHART, *flags)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_group_adds_its_settings_to_those_of_every_node():
+    pod = render()["PodTemplate", "demo-nodes-gpu"]["template"]["spec"]
+    manager, store, pool = pod["containers"]
+    assert [each["key"] for each in pod["tolerations"]] == ["spot", "nvidia.com/gpu"]
+    assert pod["serviceAccountName"] == "default"
+    assert pool["resources"]["limits"] == {"cpu": 2, "memory": "4Gi", "nvidia.com/gpu": 4}
+    assert [each["value"] for each in pool["env"][-2:]] == ["it's: {text}", "/models"]
+    assert {"name": "models", "mountPath": "/models"} in pool["volumeMounts"]
+    assert {"name": "MESH_NUM_GPUS", "value": "4"} in manager["env"]
+    assert "nvidia.com/gpu" not in json.dumps([manager, store])
+
+
+def test_a_group_can_turn_a_setting_to_zero():
+    objects = render("--set=groups[0].drainSeconds=0")
+    pod = objects["Deployment", "demo-nodes-fixed"]["spec"]["template"]["spec"]
+    assert all("--drain-on-sigterm=0" in each["command"] for each in pod["containers"])
+
+
+def test_the_autoscaler_reads_its_configuration(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text(render()["ConfigMap", "demo-autoscaler"]["data"]["config.yaml"])
+    loaded = config.load(str(path))
+    providers.create(loaded)
+    cpu, gpu = loaded.policy.groups.values()
+    assert cpu.resources == {"CPU": 1, "GPU": 0, "burst": 1, "memory": 700_000_000 - (128 << 20)}
+    assert (gpu.resources["GPU"], gpu.max_nodes) == (4, 2)
+
+
+def test_without_autoscaled_groups_nothing_has_rights():
+    objects = render('--set-json=groups=[{"name": "a", "replicas": 1}]', "--set=existingSecret=own")
+    assert not {"Role", "ServiceAccount", "Secret"} & {kind for kind, _ in objects}
+    assert '"secretName": "own"' in json.dumps(objects["StatefulSet", "demo-gcs"])
+
+
+def test_an_empty_list_of_peers_admits_nobody():
+    policy = render("--set-json=networkPolicy.serveFrom=[]")["NetworkPolicy", "demo-ingress"]
+    assert all(rule["from"] for rule in policy["spec"]["ingress"])
+    assert "8000" not in json.dumps(policy)
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("image=", "set `image`"),
+        ("groups[0].replcas=2", "replcas"),
+        ("groups[0].maxReplicas=2", "either replicas, or maxReplicas"),
+        ("groups[1].minReplicas=9", "minReplicas above maxReplicas"),
+        ("groups[1].name=fixed", "two groups are named fixed"),
+        ("head.objectStoreMemory=2Gi", "the head has no memory for tasks"),
+        ("head.resources.limits.memory=2GB", "2GB is not a quantity"),
+    ],
+)
+def test_bad_values_are_refused_by_name(setting, words):
+    done = helm("template", "demo", CHART, "--values", VALUES, "--set", setting)
+    assert done.returncode != 0
+    assert words in done.stderr
