@@ -1,7 +1,8 @@
-# A GCS and two nodes, each of a manager, a store and a pool. docs/clusters.md explains it.
+# A GCS, a dashboard, and two nodes, each of a manager, a store and a pool. docs/clusters.md explains it.
 #
 #   docker compose up --wait
 #   docker compose exec pool1 python examples/word_stats.py
+#   docker compose exec dashboard mesh-dashboard link
 
 x-daemon: &daemon
   image: ${MESH_IMAGE:-mesh-runtime}
@@ -50,6 +51,18 @@ services:
     command: mesh-gcs run --database /var/lib/mesh/data/gcs.sqlite
     healthcheck: {<<: *health, test: [CMD, mesh-gcs, health]}
     volumes: [gcs:/var/lib/mesh/data, secret:/var/lib/mesh/secret]
+
+  dashboard:
+    <<: *daemon
+    command: mesh-dashboard run --host 0.0.0.0
+    environment:
+      MESH_ADDRESS: gcs:6379
+      MESH_DASHBOARD_URL: http://127.0.0.1:${MESH_DASHBOARD_PORT:-8265} # As the host reaches it.
+    healthcheck: {<<: *health, test: [CMD, mesh-dashboard, health]}
+    depends_on:
+      gcs: {condition: service_healthy}
+    ports: ["127.0.0.1:${MESH_DASHBOARD_PORT-8265}:8265"]
+    volumes: [secret:/var/lib/mesh/secret:ro]
 
   node1:
     <<: *manager

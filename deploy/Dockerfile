@@ -1,11 +1,11 @@
-# One image for all four daemons. Build it from the top of the repository:
+# One image for every daemon. Build it from the top of the repository:
 #   docker build -f deploy/Dockerfile -t mesh-runtime .
 # Drivers must have the same minor version of Python as BASE.
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
-# Such as "data,serve".
-ARG EXTRAS=data
+# Add to these, as in "dashboard,data,train".
+ARG EXTRAS=dashboard,data,kubernetes,serve
 # 1 installs only from deploy/wheels, for a build without a network.
 ARG PIP_NO_INDEX=0
 COPY . /source

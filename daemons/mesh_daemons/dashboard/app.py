@@ -1,7 +1,5 @@
 """Puts the routes together, behind the guard."""
 
-import importlib
-import importlib.util
 from pathlib import Path
 
 from starlette.applications import Starlette
@@ -11,7 +9,7 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from mesh_daemons.dashboard import page_routes
+from mesh_daemons.dashboard import job_routes, metrics, page_routes
 from mesh_daemons.dashboard.context import Context
 from mesh_daemons.dashboard.guard import Guard
 from mesh_daemons.dashboard.sampling import Sampler
@@ -20,16 +18,18 @@ PAGE = Path(__file__).with_name("page")
 
 
 def build(context: Context, sampler: Sampler) -> ASGIApp:
-    routes: list[BaseRoute] = [
+    return Guard(Starlette(routes=routes(context, sampler)), context.secret)
+
+
+def routes(context: Context, sampler: Sampler) -> list[BaseRoute]:
+    return [
         Route("/", _page),
         Route("/healthz", _health),
         Mount("/page", StaticFiles(directory=PAGE)),
         *page_routes.routes(context, sampler),
+        *job_routes.routes(context),
+        *metrics.routes(context),
     ]
-    for name in ("job_routes", "metrics"):
-        if importlib.util.find_spec(module := f"mesh_daemons.dashboard.{name}"):
-            routes += importlib.import_module(module).routes(context)
-    return Guard(Starlette(routes=routes), context.secret)
 
 
 async def _page(_: Request) -> Response:

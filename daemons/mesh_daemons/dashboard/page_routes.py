@@ -94,7 +94,8 @@ class _Answers:
 
     def progress(self, query: Query) -> Any:
         listing = self._cluster.progress(query.get("job_id", ""))
-        listing["rows"].sort(key=lambda row: (not row["running"] + row["pending"], row["name"]))
+        listing["rows"].sort(key=lambda row: -row["finished"] - row["failed"] - _unfinished(row))
+        listing["rows"].sort(key=lambda row: not _unfinished(row))
         return _page_of(listing, query)
 
     def tasks(self, query: Query) -> Any:
@@ -184,6 +185,10 @@ def _listing(query: Query, *fields: str) -> dict[str, Any]:
 def _page_of(listing: Mapping[str, Any], query: Query) -> dict[str, Any]:
     window, rows = _window(query), listing["rows"]
     return {**listing, "rows": rows[window["offset"] :][: window["limit"]], "total": len(rows)}
+
+
+def _unfinished(progress: dict[str, Any]) -> int:
+    return int(progress["running"] + progress["pending"])
 
 
 def _without_secrets(submission: dict[str, Any]) -> dict[str, Any]:

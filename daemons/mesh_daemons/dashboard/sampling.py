@@ -40,7 +40,8 @@ class Sampler:
             except Exception as error:
                 log.error("cannot sample the cluster", exc_info=error)
                 self.pulse = self.pulse | {"problem": f"Sampling failed with {error!r}."}
-            rest_s = REST_FACTOR * (time.monotonic() - began)
+            timed_out = self.pulse["problem"] or self.pulse["missing"]  # Slow, but no burden.
+            rest_s = 0 if timed_out else REST_FACTOR * (time.monotonic() - began)
             time.sleep(min(max(PERIOD_S, rest_s), LONGEST_REST_S))
 
     def history(self, seconds: float, node_id: str = "") -> list[Sample]:

@@ -37,8 +37,8 @@ export function chart(series, { label, formatX = clock, formatY = figure, top, f
       h(
         "svg",
         drawing,
-        ticks.map((tick) => h("path.rule", { d: `M${place([left, tick]).replace(/^\S+/, 0)}H${SIDE}` })),
-        series.map((each) => curve(each, place, fromZero)),
+        ticks.map((tick) => h("path.rule", { d: `M0 ${down(tick) * SIDE}H${SIDE}` })),
+        series.toReversed().map((each) => curve(each, place, fromZero)),
       ),
     ),
     h(".x", [...new Set([left, right])].map((x) => h("span", formatX(x)))),

@@ -43,7 +43,7 @@ export function loginForm(problem, enter) {
     event.preventDefault();
     enter(event.target.querySelector("input").value);
   }
-  const field = { type: "password", placeholder: "Token", "aria-label": "Token", required: true, autofocus: true };
+  const field = { type: "password", placeholder: "Token", "aria-label": "Token", autocomplete: "off", required: true, autofocus: true };
   const form = h(
     "form.card",
     { onsubmit },

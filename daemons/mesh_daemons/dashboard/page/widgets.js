@@ -43,7 +43,7 @@ export function stat(label, value, note, path, tone) {
 
 export function facts(entries) {
   const given = Object.entries(entries).filter(([, value]) => (value || value === 0) && value !== NOTHING);
-  return h("dl.facts", given.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h("dl.facts", given.map(([name, value]) => h("div", { class: name === "Id" && "long" }, h("dt", name), h("dd", value))));
 }
 
 export function empty(name, title, hint, tone = "accent") {

@@ -23,11 +23,13 @@ function search(event) {
   for (const line of document.querySelectorAll(".log > div")) line.hidden = !matches(line);
 }
 
+export const searchBox = () =>
+  h("input", { type: "search", placeholder: "Filter lines", "aria-label": "Filter lines", value: sought, oninput: search });
+
 /** Adds what has not been shown. It scrolls along only if the reader is at the end. */
 export function logPane({ key, unshown }) {
   const draw = (pane) => {
     const following = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 30;
-    if (!pane.childElementCount && !document.querySelector("input[type=search]")) sought = "";
     pane.append(...unshown.splice(0).map(lineOf));
     while (pane.childElementCount > LINES_KEPT) pane.firstChild.remove();
     if (following) pane.scrollTop = pane.scrollHeight;
@@ -50,7 +52,7 @@ export default {
     return { log, ...reading(former, former && log.lost ? [GAP, ...log.rows] : log.rows) };
   },
   refreshMs: ({ log }) => (log.more ? 50 : 700),
-  actions: () => h("input", { type: "search", placeholder: "Filter lines", "aria-label": "Filter lines", value: sought, oninput: search }),
+  actions: searchBox,
   render: (data) => [
     filters(choices("stream", { Both: "", stdout: "1", stderr: "2" })),
     card(null, null, data.any ? logPane(data) : empty("logs", "No output yet", "What tasks and actors print appears here as they print it.")),

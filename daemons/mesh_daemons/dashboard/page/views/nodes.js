@@ -61,7 +61,7 @@ const detail = {
       Role: node.is_head_node ? "Head" : "Worker",
       "Load average": node.usage && figure(node.usage.load_average),
       Id: h("span.mono", node.node_id),
-      Labels: Object.entries(node.labels).map((pair) => pair.join("=")).join(", "),
+      Labels: Object.entries(node.labels).filter(([name]) => name !== "ray.io/node-id").map((pair) => pair.join("=")).join(", "),
     });
     const resources = Object.keys(node.resources_total).filter((name) => !/^node:|_group_/.test(name));
     const alive = node.state === "ALIVE";
@@ -71,7 +71,7 @@ const detail = {
       card(null, null, body(known)),
       alive && [
         h(".grid", resourceChart(history), memoryChart(history), storeChart(history)),
-        card("Reserved resources", null, body(facts(Object.fromEntries(resources.map((name) => [name, reserved(node, name)]))))),
+        card("Reserved now", null, body(facts(Object.fromEntries(resources.map((name) => [name, reserved(node, name)]))))),
         card("Processes", null, paged(workers, (rows) => table(PROCESS_COLUMNS, rows), empty("nodes", "No processes", "Workers start when there is work."))),
       ],
     ];

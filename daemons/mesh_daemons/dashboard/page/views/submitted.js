@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { moment } from "../format.js";
 import { badge, body, card, empty, facts, idLink, link, notice, paged, table } from "../widgets.js";
 import { took } from "./jobs.js";
-import { logPane, reading } from "./logs.js";
+import { logPane, reading, searchBox } from "./logs.js";
 
 const LONGEST_LINE = 100_000; // Characters. What has no end of line by then is shown without one.
 
@@ -28,6 +28,7 @@ const detail = {
     return { job, unfinished, ...reading(former, lines.map((text) => ({ text }))) };
   },
   heading: ({ job }) => job.submission_id,
+  actions: searchBox,
   refreshMs: ({ job }) => (job.log.more ? 50 : 1000),
   render(data, _, { now }) {
     const { job } = data;

@@ -9,18 +9,20 @@ import { hideTooltip, showTooltip } from "../tooltip.js";
 import { body, card, empty, filters } from "../widgets.js";
 
 const [LABELS, AXIS, TALLEST] = [150, 26, 4000]; // Pixels. Many lanes are made thin to fit.
-const COLOURS = ["#7b78ec", "#2fb58a", "#3f9bf0", "#e0a233", "#b872de", "#2db3c4", "#8bb340", "#8d93ab"];
-const FAILED = "#e8506a";
+const COLOURS = ["#7b78ec", "#2fb58a", "#3f9bf0", "#e0a233", "#b872de", "#2db3c4", "#8bb340"];
+const [OTHER, FAILED] = ["#8d93ab", "#e8506a"];
 
-/** Bars in lanes, one for each process, and a colour for each name. */
+/** Bars in lanes, one for each process, and colours for the names that took longest. */
 function arrange(rows, now) {
   const bars = rows.map(([id, name, state, node, pid, start, end]) => {
     return { id, name, state, start, end: end || now * 1000, process: `${(node ?? "").slice(0, 8)} · ${pid ?? "?"}` };
   });
   const lanes = [...new Set(bars.map((bar) => bar.process))].sort();
-  const names = [...new Set(bars.map((bar) => bar.name))].sort();
-  const [laneOf, nameOf] = [lanes, names].map((each) => new Map(each.map((item, at) => [item, at])));
-  const colourOf = (name) => COLOURS[nameOf.get(name) % COLOURS.length];
+  const laneOf = new Map(lanes.map((lane, at) => [lane, at]));
+  const busy = new Map();
+  for (const { name, start, end } of bars) busy.set(name, (busy.get(name) ?? 0) + end - start);
+  const names = [...busy.keys()].sort((a, b) => busy.get(b) - busy.get(a)).slice(0, COLOURS.length).sort();
+  const colourOf = (name) => COLOURS[names.indexOf(name)] ?? OTHER;
   for (const bar of bars) {
     bar.lane = laneOf.get(bar.process);
     bar.colour = bar.state === "FAILED" ? FAILED : colourOf(bar.name);
@@ -137,11 +139,12 @@ export default {
   render({ timeline: { rows, most } }, { query }, { now }) {
     if (!rows.length) return [filters(), card(null, null, empty("timeline", "Nothing has run yet", "Each worker's tasks are drawn here against time."))];
     const plan = arrange(rows, now);
-    const legend = plan.names.slice(0, COLOURS.length).map((name) => h("span.key.name", { style: { "--tone": plan.colourOf(name) } }, name));
+    const legend = [...plan.names.map((name) => [name, plan.colourOf(name)]), ["Others", OTHER], ["Failed", FAILED]];
+    const keys = legend.map(([name, colour]) => h("span.key.name", { style: { "--tone": colour } }, name));
     const title = rows.length < most ? plural(rows.length, "task") : `The newest ${count(most)} tasks`;
     const about = { ...pointing(plan), role: "img", "aria-label": `Timeline: ${title}` };
     const canvas = drawn("canvas.timeline", `timeline ${query.job_id}`, (live) => paint(live, plan), about);
     const hint = h("span.faint", "Drag to zoom. Click a task to open it.");
-    return [filters(), card(title, hint, body(h(".row", legend, h("span.key", { style: { "--tone": FAILED } }, "Failed")), canvas))];
+    return [filters(), card(title, hint, body(h(".row", keys), canvas))];
   },
 };

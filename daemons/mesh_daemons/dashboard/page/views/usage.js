@@ -12,7 +12,7 @@ function over(history, title, lines, options) {
 export function resourceChart(history) {
   const { cpu_total = 0, gpu_total = 0 } = history.at(-1) ?? {};
   const lines = [["CPUs", "cpu_used", "accent"], ...(gpu_total ? [["GPUs", "gpu_used", "good"]] : [])];
-  return over(history, "Reserved", lines, { top: Math.max(cpu_total, gpu_total) });
+  return over(history, "Reserved resources", lines, { top: Math.max(cpu_total, gpu_total) });
 }
 
 export function throughputChart(history) {
@@ -21,7 +21,7 @@ export function throughputChart(history) {
 }
 
 export function memoryChart(history) {
-  const lines = [["Machines", "memory_used", "busy"], ["Store", "store_used", "accent"]];
+  const lines = [["Machines", "memory_used", "busy"], ["Store", "store_used", "warn"]];
   return over(history, "Memory", lines, { formatY: bytes, binary: true });
 }
 

@@ -8,10 +8,9 @@ export const nothingWaits = () => empty("fine", "Nothing is waiting", "Work that
 export function waitList(rows, brief = false) {
   return rows.map((row) => {
     const name = h("b", row.task_id ? link(row.name, `tasks/${row.task_id}`) : row.name || "Placement group");
-    const needs = row.task_id && h("span.faint", ` · needs ${row.needs}`);
     return h(
       ".entry",
-      h(".spread", h("span.cut", name, needs), badge("PENDING", `${count(row.count)} waiting`)),
+      h(".spread", h("span.cut", name), badge("PENDING", `${count(row.count)} waiting`)),
       h("p", { class: brief && "brief" }, row.why),
     );
   });
