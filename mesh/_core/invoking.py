@@ -13,7 +13,7 @@ from mesh._core.packing import Packing, error_in, ids_of
 from mesh._core.refs import ObjectRef
 from mesh._core.results import Results
 from mesh._core.streams import DynamicObjectRefGenerator
-from mesh._core.submitter import Submitter
+from mesh._core.submitter import COPIED, Submitter
 from mesh._serialization import dumps_exception, loads
 from mesh._wire import ids
 from mesh._wire.codec import unpack
@@ -115,31 +115,35 @@ class Invoking:
     def arguments(self, run: Run, name: str) -> tuple[Any, dict[str, Any]]:
         submit = run.submit
         try:
-            if not submit.dependencies:
-                pair: tuple[Any, dict[str, Any]] = loads(submit.args)
-                return pair
-            pairs = zip(submit.dependencies, run.values, strict=True)
-            absent: list[ObjectRef[Any]] = [ObjectRef(each) for each, got in pairs if got is None]
-            late = iter(self._await_values(absent) if absent else ())
-            try:
-                loaded = self._unpack([value or next(late) for value in run.values])
-            except ObjectLostError:  # A copy here was dropped meanwhile. The node knows of a newer.
-                self._results.forget(submit.dependencies)
-                absent = [ObjectRef(each) for each in submit.dependencies]
-                loaded = self._unpack(self._await_values(absent))
+            loaded = self._dependencies(run) if submit.dependencies else []
             positional, kwargs = loads(submit.args) if submit.args else loaded.pop()
+            if not loaded and COPIED not in kwargs:
+                return positional, kwargs
+            args, copied = list(positional), kwargs.pop(COPIED, ())
+            loaded += [loads(args[at] if isinstance(at, int) else kwargs[at]) for at in copied]
         except (FailedArgumentError, MeshError):
             raise
         except Exception as error:
             error.add_note(f"This was while loading an argument of {name} in a worker.")
             raise
-        args = list(positional)
-        for place, value in zip(submit.places, loaded, strict=True):
+        for place, value in zip(submit.places + copied, loaded, strict=True):
             if isinstance(place, int):
                 args[place] = value
             else:
                 kwargs[place] = value
         return args, kwargs
+
+    def _dependencies(self, run: Run) -> list[Any]:
+        dependencies = run.submit.dependencies
+        pairs = zip(dependencies, run.values, strict=True)
+        absent: list[ObjectRef[Any]] = [ObjectRef(each) for each, got in pairs if got is None]
+        late = iter(self._await_values(absent) if absent else ())
+        try:
+            return self._unpack([value or next(late) for value in run.values])
+        except ObjectLostError:  # A copy here was dropped meanwhile. The node knows of a newer.
+            self._results.forget(dependencies)
+            absent = [ObjectRef(each) for each in dependencies]
+            return self._unpack(self._await_values(absent))
 
     def returned(self, execution: Execution, result: Any, keep: list[Any]) -> Outcome:
         options, run, pack = execution.routine.options, execution.run, self._packing.pack

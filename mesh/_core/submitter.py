@@ -12,7 +12,7 @@ from mesh._core.refs import ObjectRef, first_ref
 from mesh._core.results import Results
 from mesh._core.shortcuts import READ_EVERY, Shortcuts
 from mesh._core.streams import ObjectRefGenerator
-from mesh._serialization import Layout, dumps_arguments, loads, make_error
+from mesh._serialization import Layout, dumps_arguments, make_error
 from mesh._wire import ids
 from mesh._wire.codec import make, pack
 from mesh._wire.limits import DETACHED_BYTES, MIB
@@ -24,6 +24,7 @@ from mesh._wire.values import Value
 # `remote` at once, without flooding a process that only submits.
 MOST_UNASKED = 32
 COPIED_BYTES = 1024  # A private object up to this size is copied into a call that is given it.
+COPIED = 0  # Among the keywords: the places of such copies, which are still serialized.
 MOST_REFS = 500_000  # In the arguments of one task. More would not fit in a message.
 
 
@@ -166,32 +167,14 @@ class Submitter:
     def _set_refs_aside(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any], tuple[bytes, ...], tuple[int | str, ...]]:
-        found: dict[int | str, bytes] = {}
-
-        def stand_in(place: int | str, ref: ObjectRef[Any]) -> _Copy | None:
-            value = self._holds.private.get(ref._id)
-            if type(value) is Value and len(value.data) <= COPIED_BYTES:
-                return _Copy(value.data)
-            found[place] = ref._publish()
-            return None
-
-        args = tuple(
-            [stand_in(at, a) if isinstance(a, ObjectRef) else a for at, a in enumerate(args)]
-        )
-        if kwargs:
-            kwargs = {
-                k: stand_in(k, a) if isinstance(a, ObjectRef) else a for k, a in kwargs.items()
-            }
-        return args, kwargs, tuple(found.values()), tuple(found)
-
-
-class _Copy:
-    """A serialized value, which is loaded with the arguments that it is among."""
-
-    __slots__ = ("_data",)
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return loads, (self._data,)
+        positional, found = list(args), dict[int | str, bytes]()
+        named: dict[Any, Any] = dict(kwargs)
+        for place, argument in (*enumerate(args), *kwargs.items()):
+            if isinstance(argument, ObjectRef):
+                value, stand_in = self._holds.private.get(argument._id), None
+                if type(value) is Value and len(value.data) <= COPIED_BYTES:
+                    named[COPIED], stand_in = (*named.get(COPIED, ()), place), value.data
+                else:
+                    found[place] = argument._publish()
+                (positional if isinstance(place, int) else named)[place] = stand_in  # type: ignore[index]
+        return tuple(positional), named, tuple(found.values()), tuple(found)

@@ -15,6 +15,7 @@ from mesh.serve._limits import CONNECTIONS, POLL_S, STALLED_CLIENT_S, WEBSOCKET_
 from mesh.serve._specs import DeploymentID
 
 _BACKLOG = 4096
+_YOUNG_OBJECTS = 10_000  # Before a collection. Requests in flight are not worth one.
 _SPARE_FILES = 1024
 _TLS_OPTIONS = ("ssl_keyfile", "ssl_certfile", "ssl_keyfile_password", "ssl_ca_certs")
 
@@ -42,6 +43,7 @@ class Proxy:
             self._port = listener.getsockname()[1]
             self._gateway.set_routes(routes)
             gc.freeze()  # What has been imported need not be looked at by every collection.
+            gc.set_threshold(_YOUNG_OBJECTS)
             for work in (self._server.serve([listener]), self._close_stalled()):
                 self._tasks.append(asyncio.create_task(work, context=Context()))
         self._home.controller = controller
