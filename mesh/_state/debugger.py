@@ -3,7 +3,7 @@
 import pdb
 import time
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
 from mesh._core import state
 
@@ -76,9 +76,9 @@ class _Terminal:
 class _Debugger(pdb.Pdb):
     def __init__(self, session: "Session") -> None:
         self._context, self._execution = session.context, session.context.current()
-        self._terminal: Any = _Terminal(session)
-        super().__init__(stdin=self._terminal, stdout=self._terminal, nosigint=True, readrc=False)
-        self.prompt = "(Pdb) "
+        self._terminal = _Terminal(session)
+        stream = cast(IO[str], self._terminal)
+        super().__init__(stdin=stream, stdout=stream, nosigint=True, readrc=False)
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         if frame is None or self._has_left_task(frame):

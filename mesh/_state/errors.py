@@ -35,7 +35,7 @@ def _traceback_in(start: bytes) -> str:
 
 
 def _last_exception(traceback: str) -> str:
-    """The line after the frames. A group of exceptions is drawn in a box, and its own comes first."""
+    """The line after the frames. An exception group is drawn in a box, its own line first."""
     if "+ Exception Group Traceback" in traceback:
         lines = [line[4:] for line in traceback.splitlines() if line.startswith("  | ")]
     else:

@@ -174,7 +174,8 @@ class State:
         self, filters: Filters = None, limit: int = 100, offset: int = 0
     ) -> Listing:
         checked = read_filters(filters, _GROUP_FIELDS)
-        groups = sorted(self.ask_gcs("groups")[::-1], key=lambda each: each["state"] == "REMOVED")
+        groups = list(reversed(self.ask_gcs("groups")))
+        groups.sort(key=lambda group: group["state"] == "REMOVED")
         return page(map(_group_row, groups), checked, limit, offset, [])
 
     def workers(self, filters: Filters = None, limit: int = 100, offset: int = 0) -> Listing:

@@ -74,7 +74,7 @@ class ThroughSession:
 
 
 class _Line:
-    """A link to one daemon. After any trouble it is dropped, and the next question makes another."""
+    """A link to one daemon. After trouble it is dropped, and the next question makes another."""
 
     def __init__(self, peer: bytes, dealer: sockets.Socket) -> None:
         self.peer, self.socket = peer, dealer

@@ -252,7 +252,8 @@ class Actors:
 
     def rows(self, filters: Sequence[Filter], limit: int) -> Scan:
         """The living first, then the dead, each newest first. Returns how many pass."""
-        actors = sorted(reversed(self.table.values()), key=lambda actor: actor.state == DEAD)
+        actors = list(reversed(self.table.values()))
+        actors.sort(key=lambda actor: actor.state == DEAD)
         total = yield from select(map(_row, actors if filters else actors[:limit]), filters, limit)
         return total if filters else len(actors)
 

@@ -6,7 +6,7 @@ import sqlite3
 from mesh_daemons.gcs.desk import Row
 from mesh_daemons.shell.lives import StartError
 
-# Format 2 added the kinds "logs" and "failures", so a database of format 1 needs no conversion.
+# Format 2 only added the kinds "logs", "failures" and "scaling", so format 1 needs no conversion.
 FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"mesh")
 _SCHEMA = f"""

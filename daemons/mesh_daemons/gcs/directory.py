@@ -41,7 +41,7 @@ class Directory(Machine):
         self.logs, self._scans = Logs(desk), Scans(first_token=incarnation << 20)
         self.scaling = Scaling(desk, nodes, self.groups)
         self.handlers |= self.scaling.handlers
-        self.verbs |= self.scaling.verbs
+        self.verbs.update(self.scaling.verbs)
         self.handlers |= {
             wire.Chronicle: self.logs.on_report,
             wire.Join: self._on_join,

@@ -2,10 +2,9 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from mesh._wire.demand import plain, to_amounts
-from mesh._wire.filters import Filter
+from mesh._wire.filters import Filter, passes
 from mesh._wire.session import DRIVER
 from mesh._wire.tasks import CALL
 from mesh._wire.values import STORED
@@ -13,10 +12,11 @@ from mesh_daemons.node.hosting import Host
 from mesh_daemons.node.parts import Parts
 from mesh_daemons.node.sessions import Session
 from mesh_daemons.node.workers import Worker
-from mesh_daemons.scans import Row, Scan, select
+from mesh_daemons.scans import ROW_WORK, Row, Scan
 
 # Held objects whose sizes only their homes know, which one answer names. Others count as empty.
 UNSIZED_NAMED = 10_000
+_OF_THE_OBJECT = ("object_size", "in_store", "task_status", "attempt_number", "reference_type")
 
 
 def _holder(reference_type: str, name: str, job: bytes = b"", pid: int = 0, role: str = "") -> Row:
@@ -70,8 +70,23 @@ class HolderRows:
         }
 
     def objects(self, filters: Sequence[Filter], limit: int) -> Scan:
-        rows = (each if isinstance(each, int) else self._row(*each) for each in self._holds())
-        return (yield from select(rows, filters, limit))
+        """Returns how many pass. A row is made only to be shown, or for a filter that needs it."""
+        total = 0
+        needs_row = any(field in _OF_THE_OBJECT for field, _, _ in filters)
+        for each in self._holds():
+            if isinstance(each, int):
+                yield each
+            elif filters and not passes({"object_id": each[0].hex()}, filters):
+                yield 2
+            elif needs_row and not passes(self._row(*each), filters):
+                yield ROW_WORK
+            elif filters and not needs_row and not passes(each[1], filters):
+                yield 2
+            elif (total := total + 1) <= limit:
+                yield self._row(*each)
+            else:
+                yield ROW_WORK if needs_row else 1
+        return total
 
     def memory(self, limit: int) -> Scan:
         """Yields the largest objects and those of unknown size. Returns each holder's sums."""
@@ -104,34 +119,35 @@ class HolderRows:
 
     def _holds(self) -> Iterator[tuple[bytes, Row] | int]:
         """Each process's refs, then what only a job, a task or another object holds."""
-        parts, seen = self._parts, set(self._parts.objects.code)
+        parts, code = self._parts, self._parts.objects.code
+        holders: dict[tuple[str, str, bytes], Row] = {}
+        others: dict[bytes, Row] = {}
+        for object_ids, key in self._other_holds():
+            yield 1
+            for object_id in object_ids:
+                if key not in holders:
+                    holders[key] = _holder(*key)
+                others.setdefault(object_id, holders[key])
+                yield 1
         for session in list(parts.sessions.by_name.values()):
             name = self._title(session)
             holder = _holder("LOCAL_REFERENCE", name, session.job, session.pid, session.role)
             for object_id in list(session.holds):
-                seen.add(object_id)
-                yield 1 if object_id in parts.objects.code else (object_id, holder)
-        holders: dict[tuple[str, str, bytes], Row] = {}
-        for object_ids, *key in self._other_holds():
-            yield 1
-            for object_id in object_ids:
-                if object_id in seen:
-                    yield 1
-                    continue
-                seen.add(object_id)
-                name_ = (key[0], key[1], key[2])
-                yield object_id, holders.get(name_) or holders.setdefault(name_, _holder(*name_))
+                others.pop(object_id, None)
+                yield 1 if object_id in code else (object_id, holder)
+        for object_id, holder in others.items():
+            yield 1 if object_id in code else (object_id, holder)
 
-    def _other_holds(self) -> Iterator[tuple[Any, ...]]:
+    def _other_holds(self) -> Iterator[tuple[Sequence[bytes], tuple[str, str, bytes]]]:
         parts = self._parts
         for job, kept in list(parts.sessions.jobs.items()):
-            yield list(kept), "KEPT_BY_JOB", "the job, which pickled the ref", job
+            yield list(kept), ("KEPT_BY_JOB", "the job, which pickled the ref", job)
         for task in list(parts.tasks.table.values()):
             held = task.submit.dependencies + task.submit.refs
-            yield held, "USED_BY_PENDING_TASK", task.plan.title, task.plan.options.job
+            yield held, ("USED_BY_PENDING_TASK", task.plan.title, task.plan.options.job)
         for record in list(parts.objects.records.values()):
             inside = record.value.refs if record.value else ()
-            yield inside, "CAPTURED_IN_OBJECT", "another object", b""
+            yield inside, ("CAPTURED_IN_OBJECT", "another object", b"")
 
     def _title(self, session: Session) -> str:
         worker = self._parts.workers.by_session.get(session.name)

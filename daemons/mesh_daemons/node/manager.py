@@ -178,8 +178,8 @@ class Manager(Machine):
         parts, self._post.now = self.parts, self.now
         for part in (parts.tasks, parts.runner, parts.routing, parts.creations, self._explaining):
             part.tick()
+        self._inspecting.tick()  # First, so that a drained node reports before it leaves.
         self.membership.tick()
-        self._inspecting.tick()
         parts.sessions.announce(self._pressure())
         if self.now - self._second_at < 1.0:
             return

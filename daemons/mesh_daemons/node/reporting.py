@@ -46,7 +46,9 @@ class Reporting:
         return passage
 
     def tick(self) -> None:
-        if self._post.now - self._reported_at >= REPORT_S:
+        if self._parts.scheduler.closed:  # It may be about to leave.
+            self.flush()
+        elif self._post.now - self._reported_at >= REPORT_S:
             self._report()
 
     def flush(self) -> int:

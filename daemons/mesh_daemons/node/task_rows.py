@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from mesh._wire.demand import plain, to_amounts
 from mesh._wire.filters import Filter, passes
+from mesh._wire.shortcuts import ENTER
 from mesh._wire.tasks import CALL, CREATION, Options
 from mesh_daemons.node.history import RAISED_BY_USER, Failure, Finish
 from mesh_daemons.node.parts import Parts
@@ -37,7 +38,7 @@ _ERROR_TYPES = {
     "TaskUnschedulableError": "TASK_UNSCHEDULABLE_ERROR",
     "WorkerCrashedError": "WORKER_DIED",
 }
-_COUNTED_AT_ONCE = 10_000  # Unfinished tasks, in one slice.
+_COUNTED_AT_ONCE = 5_000  # Unfinished tasks, in one slice.
 _UNPACK_WORK = 30
 
 
@@ -196,7 +197,7 @@ class TaskRows:
             yield _counted(each, name, kind) | counts
         for plan, count in plans.items():
             options = plan.options
-            if job in (b"", options.job):
+            if plan.is_users and job in (b"", options.job):
                 counts = {"running": started[plan], "pending": count - started[plan]}
                 counts["awaiting_arguments"] = unready[plan]
                 yield _counted(options.job, options.name, options.kind) | counts
@@ -240,19 +241,23 @@ class _Choice:
         filters, total = self._filters, 0
         if not passes(fixed, filters):
             return 0
+        if self._task is not None:
+            items = [item for item in items if head_of(item)[0] == self._task]
         all_pass = all(field in fixed for field, _, _ in filters) and not skipped
         verdicts: dict[bytes, tuple[Row | None, bool]] = {}
         for item in items:
             if total >= self._limit and all_pass:
                 return len(items)
             task, packed = head_of(item)[:2]
-            if task in skipped or self._task not in (None, task):
+            if task in skipped:
                 yield 1
                 continue
             if packed not in verdicts:
-                fields = _shared_fields(self._options[packed]) | fixed | {"run": number}
+                options = self._options[packed]
+                fields = _shared_fields(options) | fixed | {"run": number}
+                wanted = options.target != ENTER and passes(fields, filters)
                 decided = all(field in fields for field, _, _ in filters)
-                verdicts[packed] = (fields if passes(fields, filters) else None, decided)
+                verdicts[packed] = (fields if wanted else None, decided)
                 yield _UNPACK_WORK
             shared, decided = verdicts[packed]
             if shared is None or (decided and total >= self._limit):

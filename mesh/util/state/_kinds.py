@@ -9,15 +9,18 @@ from mesh.util.state.common import DriverInfo
 
 Filters = Sequence[tuple[str, str, str | bool | int | float]]
 EVERY = MOST_ROWS  # Rows that are read for a summary, or to be filtered here.
+_TASK_FIELDS_ADDED = ("worker_id", "language", "is_debugger_paused")  # Homes do not know these.
 
 
-def tasks(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
-    listing = state.tasks(filters, limit)
+def tasks(state: State, filters: Filters, limit: int) -> Listing:
+    filters = list(filters)
+    here = [each for each in filters if each and str(each[0]).lower() in _TASK_FIELDS_ADDED]
+    listing = state.tasks([each for each in filters if each not in here], EVERY if here else limit)
     workers, paused = {}, set()
     if listing["rows"] and not listing["missing"]:  # A silent node is not waited for twice.
         living = state.workers(limit=EVERY)["rows"]
         workers = {(row["node_id"], row["pid"]): row["worker_id"] for row in living}
-        paused = {row["task_id"] for row in state.breakpoints()["rows"]} if detail else set()
+        paused = {row["task_id"] for row in state.breakpoints()["rows"]}
     for row in listing["rows"]:
         row["worker_id"] = row["worker_pid"] and workers.get((row["node_id"], row["worker_pid"]))
         row["language"], row["is_debugger_paused"] = "PYTHON", row["task_id"] in paused
@@ -26,10 +29,14 @@ def tasks(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
             if row[field] is not None:
                 row["events"].append({"state": event, "created_ms": row[field]})
                 row[field] = int(row[field])
-    return listing
+    if not here:
+        return listing
+    return page(
+        listing["rows"], read_filters(here, _TASK_FIELDS_ADDED), limit, 0, listing["missing"]
+    )
 
 
-def actors(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+def actors(state: State, filters: Filters, limit: int) -> Listing:
     listing = state.actors(filters, limit)
     for row in listing["rows"]:
         if row["death_cause"] is not None:
@@ -39,18 +46,18 @@ def actors(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
     return listing
 
 
-def objects(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+def objects(state: State, filters: Filters, limit: int) -> Listing:
     listing = state.objects(filters, limit)
     for row in listing["rows"]:
         row["call_site"] = "disabled"
     return listing
 
 
-def nodes(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+def nodes(state: State, filters: Filters, limit: int) -> Listing:
     return state.nodes(filters, limit, usage=False)
 
 
-def placement_groups(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+def placement_groups(state: State, filters: Filters, limit: int) -> Listing:
     listing = state.placement_groups(filters, limit)
     for row in listing["rows"]:
         for index, bundle in enumerate(row["bundles"]):
@@ -59,15 +66,15 @@ def placement_groups(state: State, filters: Filters, limit: int, detail: bool) -
     return listing
 
 
-def workers(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
+def workers(state: State, filters: Filters, limit: int) -> Listing:
     listing = state.workers(limit=EVERY)
     rows = [row | {"is_alive": True, "exit_type": None} for row in listing["rows"]]
     fields = ("worker_id", "is_alive", "worker_type", "exit_type", "node_id", "ip", "pid")
     return page(rows, read_filters(filters, fields), limit, 0, listing["missing"])
 
 
-def jobs(state: State, filters: Filters, limit: int, detail: bool) -> Listing:
-    ips = {row["node_id"]: row["node_ip"] for row in nodes(state, (), EVERY, False)["rows"]}
+def jobs(state: State, filters: Filters, limit: int) -> Listing:
+    ips = {row["node_id"]: row["node_ip"] for row in nodes(state, (), EVERY)["rows"]}
     listing = list_jobs(state, filters, limit)
     for row in listing["rows"]:
         row["end_time"] = row["end_time"] or 0

@@ -54,7 +54,7 @@ __all__ = [
 ]
 
 _Record = TypeVar("_Record", bound=StateSchema)
-_Find = Callable[[State, _kinds.Filters, int, bool], Listing]
+_Find = Callable[[State, _kinds.Filters, int], Listing]
 
 
 class _Lister(Generic[_Record]):
@@ -75,7 +75,7 @@ class _Lister(Generic[_Record]):
         _explain: bool = False,
     ) -> list[_Record]:
         with asking(address, timeout) as state:
-            listing = self._find(state, filters or (), limit, detail)
+            listing = self._find(state, filters or (), limit)
         report_missing(listing["missing"], raise_on_missing_output)
         if _explain and listing["total"] > limit:
             warnings.warn(
@@ -88,7 +88,7 @@ class _Lister(Generic[_Record]):
         if not isinstance(id, str):
             raise _BadQuestion(f"An id is a hexadecimal str, not {type(id).__name__}.")
         with asking(address, timeout) as state:
-            listing = self._find(state, [(field, "=", id)], 1, True)
+            listing = self._find(state, [(field, "=", id)], 1)
         report_missing(listing["missing"], must_raise=not listing["rows"])
         return self._record._of(listing["rows"][0], True) if listing["rows"] else None
 

@@ -1,0 +1,75 @@
+"""What history costs a task, and how long questions take and hold a node manager's loop.
+
+python benchmarks/state_queries.py [--finished 100000] [--queued 100000]
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+
+import mesh
+from mesh._state import State
+from mesh._wire.codec import pack
+from mesh._wire.tasks import TASK, Options
+from mesh_daemons.node.history import History
+
+REPEATS = 5
+
+
+@mesh.remote
+def nothing() -> None:
+    pass
+
+
+def recording_ns() -> float:
+    history, count = History(), 1_000_000
+    trace = (bytes(24), pack(Options(TASK, "nothing", bytes(12))), b"", 1, 1.0, 1.0)
+    began = time.process_time()
+    for _ in range(count):
+        history.on_finished(trace, b"", 0)
+    return (time.process_time() - began) / count * 1e9
+
+
+def measure(state: State, title: str, question: Callable[[], object]) -> None:
+    """The least of several runs, since other work on the machine only adds to both."""
+    runs = []
+    for _ in range(REPEATS):
+        state.ask_nodes("status", reset=True)
+        began = time.perf_counter()
+        question()
+        took_s = time.perf_counter() - began
+        (status,) = state.ask_nodes("status")[0].values()
+        runs.append((took_s, status["longest_step_s"]))
+    took_s, step_s = map(min, zip(*runs, strict=True))
+    print(f"{title:<40} {took_s * 1e3:8.1f} ms, longest step {step_s * 1e3:5.1f} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--finished", type=int, default=100_000)
+    parser.add_argument("--queued", type=int, default=100_000)
+    arguments = parser.parse_args()
+    print(f"Recording a finished task, with its share of folding: {recording_ns():.0f} ns")
+    mesh.init("local", num_cpus=2)
+    mesh.get([nothing.remote() for _ in range(arguments.finished)])
+    impossible = nothing.options(name="impossible", num_gpus=1)
+    queued = [impossible.remote() for _ in range(arguments.queued)]
+    state = State.of_session(60)
+    assert state.tasks([("name", "=", "impossible")], 0)["total"] == len(queued)
+    questions: dict[str, Callable[[], object]] = {
+        "A page of tasks": state.tasks,
+        "A page of tasks, by state": lambda: state.tasks([("state", "=", "FINISHED")]),
+        "A page of tasks, by name": lambda: state.tasks([("name", "=", "nothing")]),
+        "One task": lambda: state.task(queued[-1].hex()),
+        "Counts by job and name": state.progress,
+        "A page of objects": state.objects,
+        "Who holds what": state.memory,
+        "A timeline of 20,000 tasks": lambda: state.timeline(limit=20_000),
+    }
+    for title, question in questions.items():
+        measure(state, title, question)
+    mesh.shutdown()
+
+
+if __name__ == "__main__":
+    main()

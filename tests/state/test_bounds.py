@@ -1,0 +1,155 @@
+"""What is kept is bounded, and what is read comes in slices. No process runs here."""
+
+from collections import defaultdict
+
+import pytest
+
+from mesh._serialization.errors import dumps_exception
+from mesh._state.errors import explain_failure
+from mesh._wire.codec import pack
+from mesh._wire.directory import Chronicle, Passage
+from mesh._wire.tasks import TASK, Options
+from mesh._wire.values import Fault
+from mesh_daemons import scans
+from mesh_daemons.gcs import logs
+from mesh_daemons.gcs.desk import Desk
+from mesh_daemons.node import history
+from mesh_daemons.shell.machine import RefusalError
+
+NODE, JOB, OTHER = b"n" * 8, b"j" * 12, b"o" * 12
+ANY_LINE = {"node": b"", "pid": 0, "actor": b"", "stream": 0, "since": 0, "until": float("inf")}
+
+
+def finish(scan):
+    verbs = scans.Scans().verbs(begin=lambda: scan)
+    answers = [verbs["begin"]()]
+    while answers[-1]["token"]:
+        answers.append(verbs["resume"](answers[-1]["token"]))
+    assert all(len(each["rows"]) <= scans.SLICE_WORK // scans.ROW_WORK for each in answers)
+    return [row for each in answers for row in each["rows"]], answers[-1]["result"]
+
+
+class Gcs:
+    def __init__(self, rows=()):
+        self.desk = Desk(defaultdict(list), rows)
+        self.logs, self.number = logs.Logs(self.desk), 0
+
+    def hear(self, *passages, failures=()):
+        self.number += 1
+        self.logs.on_report(NODE, Chronicle(self.number, passages, failures))
+
+    def read(self, job=JOB, cursor=None, tail=None, limit=10**6, **wanted):
+        rows, facts = finish(self.logs.read(job, ANY_LINE | wanted, cursor, tail, limit))
+        return [line for row in rows for line in row["text"].split("\n")], facts
+
+    def restarted(self):
+        return Gcs([(*key, value) for key, value in self.desk.journal.items() if value])
+
+
+def test_a_cursor_reads_each_line_once_whatever_the_page():
+    gcs, lines = Gcs(), [str(n) for n in range(3000)]
+    for at in range(0, len(lines), 3):
+        gcs.hear(Passage(JOB, "\n".join(lines[at : at + 3]), 1), Passage(OTHER, "x", 1))
+    for limit in (7, 2500):
+        read, facts = [], {"cursor": None, "more": True}
+        while facts["more"]:
+            page, facts = gcs.read(cursor=facts["cursor"], limit=limit)
+            read += page
+        assert read == lines
+    assert [gcs.read(tail=n)[0] for n in (0, 4, 9999)] == [[], lines[-4:], lines]
+    assert gcs.read(job=b"", tail=2)[0] == ["2999", "x"]
+
+
+def test_a_repeated_report_is_dropped_also_after_a_restart():
+    gcs = Gcs()
+    gcs.hear(Passage(JOB, "once", 1))
+    cursor = gcs.read()[1]["cursor"]
+    gcs = gcs.restarted()
+    gcs.hear(Passage(JOB, "once", 1))
+    gcs.hear(Passage(JOB, "next", 1))
+    assert (gcs.read()[0], gcs.read(cursor=cursor)[0]) == (["once", "next"], ["next"])
+
+
+def test_a_flood_costs_only_its_own_job_and_a_reader_is_told():
+    gcs = Gcs()
+    gcs.hear(Passage(OTHER, "quiet", 1))
+    for _ in range(2 * logs.JOB_LOG_BYTES >> 16):
+        gcs.hear(Passage(JOB, "x" * (1 << 16), 1))
+    assert gcs.read()[1]["lost"] and not gcs.read(tail=1)[1]["lost"]
+    assert gcs.restarted().read(OTHER)[0] == ["quiet"]
+    stored = sum(len(value or b"") for value in gcs.desk.journal.values())
+    assert logs.JOB_LOG_BYTES * 0.9 < stored < logs.JOB_LOG_BYTES
+
+
+def test_the_gcs_keeps_each_jobs_last_failures():
+    gcs, count = Gcs(), 3 * logs.JOB_FAILURES
+    jobs = ["rare", *["noisy"] * count]
+    rows = [{"task_id": str(n), "job_id": job, "end_time_ms": None} for n, job in enumerate(jobs)]
+    gcs.hear(failures=tuple(rows))
+    finish(gcs.logs.failures([], 0, ()))
+    kept, total = finish(gcs.restarted().logs.failures([], 1000, ()))
+    assert total == logs.JOB_FAILURES + 1
+    assert (kept[0]["task_id"], kept[-1]["job_id"]) == (str(count), "rare")
+
+
+def trace(name, job=JOB):
+    return b"t" * 24, pack(Options(TASK, name, job)), b"", 1, 1.0, 1.0
+
+
+def test_counts_stay_exact_and_bounded_with_endless_names_and_jobs():
+    kept = history.History()
+    for number in range(3 * history.NAMES_COUNTED):
+        kept.on_finished(trace(f"task {number}"), NODE, 0)
+    kept.fold()
+    assert len(kept.counts[JOB]) == history.NAMES_COUNTED + 1
+    assert sum(counts[0] for counts in kept.counts[JOB].values()) == 3 * history.NAMES_COUNTED
+    for number in range(history.COUNTS_KEPT + 1):
+        kept.on_finished(trace("task", number.to_bytes(12)), NODE, 0)
+    kept.fold()
+    assert JOB not in kept.counts and len(kept.counts) == history.COUNTS_KEPT
+
+
+def test_cancels_do_not_push_out_a_failure_and_long_errors_are_cut():
+    kept = history.History()
+    kept.on_failed(trace("real"), NODE, 0, Fault("WorkerCrashedError", "x" * 10**6).value())
+    for _ in range(2 * history.CANCELLED_KEPT):
+        kept.on_failed(trace("many"), b"", 0, Fault("TaskCancelledError", "").value())
+    assert [len(failure.error) for failure in kept.failed] == [history.ERROR_BYTES]
+    assert kept.totals == [0, 1, 2 * history.CANCELLED_KEPT]
+
+
+def test_an_abandoned_scan_is_dropped():
+    table = scans.Scans()
+    verbs = table.verbs(endless=lambda: (1 for _ in range(10**9)))
+    token = verbs["endless"]()["token"]
+    table.tick(scans.PATIENCE_S + 1)
+    with pytest.raises(RefusalError, match="half answered"):
+        verbs["resume"](token)
+
+
+def chained():
+    try:
+        raise KeyError("inner")
+    except KeyError as error:
+        raise ValueError("outer\nsecond line") from error
+
+
+def grouped():
+    raise ExceptionGroup("several", [KeyError("a"), OSError("b")])
+
+
+@pytest.mark.parametrize(
+    ("function", "line"),
+    [(chained, "ValueError: outer"), (grouped, "ExceptionGroup: several (2 sub-exceptions)")],
+)
+def test_an_errors_own_line_is_found_wherever_its_envelope_is_cut(function, line):
+    with pytest.raises(Exception) as raised:
+        function()
+    data, _ = dumps_exception(raised.value, function_name="f", where="here", pid=1, ip="")
+    whole = explain_failure({"error_message": data})
+    assert whole["error"] == line
+    for end in range(data.index(b"Traceback") + 1, len(data)):
+        text = explain_failure({"error_message": data[:end]})["error_message"]
+        assert whole["error_message"].startswith(
+            text.removesuffix("\n[The rest was not kept.]").rstrip()
+        )

@@ -1,0 +1,74 @@
+"""A GCS opens what every release has stored. `databases/make.py` wrote the samples."""
+
+import contextlib
+import shutil
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mesh._state import State
+from mesh_daemons.gcs.database import FORMAT_VERSION, Database
+from mesh_daemons.gcs.desk import Desk
+from mesh_daemons.gcs.directory import Directory
+from mesh_daemons.shell.lives import StartError
+from tests.support import until
+
+
+def sample(version, folder):
+    return shutil.copy(Path(__file__).parent / "databases" / f"format_{version}.sqlite", folder)
+
+
+def query(path, sql):
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        return [row[0] for row in connection.execute(sql)]
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_gcs_serves_a_stored_database(version, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("db")
+    path = sample(version, folder)
+    assert query(path, "PRAGMA user_version") == [version]
+    flags = ["--run-directory", folder, "--database", path, "--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen([Path(sys.executable).with_name("mesh-gcs"), "run", *flags]) as gcs:
+        try:
+            until((folder / "gcs.ipc").exists)
+            with State(f"ipc://{folder}/gcs.ipc", timeout_s=30) as state:
+                check(state, version)
+        finally:
+            gcs.terminate()
+    assert query(path, "PRAGMA user_version") == [FORMAT_VERSION]
+
+
+def check(state, version):
+    def only(listing, *fields):
+        (row,) = listing["rows"]
+        return tuple(row[field] for field in fields)
+
+    assert only(state.nodes(), "node_name", "state_message") == ("n1", "it was told to stop")
+    assert only(state.jobs(), "entrypoint", "status") == ("train.py", "DETACHED")
+    assert only(state.actors(), "name", "state", "num_restarts") == ("model", "RESTARTING", 1)
+    assert only(state.placement_groups(), "name", "state") == ("gpus", "PENDING")
+    assert state.kv_items("notes") == {b"key": b"value"}
+    if version >= 2:
+        assert [row["text"] for row in state.log()["rows"]] == ["epoch 1", "epoch 2"]
+        assert only(state.failures(), "error") == ("WorkerCrashedError: Task load crashed.",)
+        assert state.ask_gcs("autoscaler") is not None
+    assert state.ask_gcs("kill_actor", actor=bytes.fromhex(only(state.actors(), "actor_id")[0]))
+    assert state.kv_keys("notes") == []  # The job's claim was stored too.
+
+
+def test_the_newest_sample_has_every_kind_that_a_gcs_reads(tmp_path, monkeypatch):
+    kinds, restore = set(), Desk.restore
+    monkeypatch.setattr(Desk, "restore", lambda desk, kind: kinds.add(kind) or restore(desk, kind))
+    Directory([], 1, 30.0, 0.0)
+    assert set(query(sample(FORMAT_VERSION, tmp_path), "SELECT kind FROM records")) == kinds
+
+
+def test_a_later_format_is_refused(tmp_path):
+    path = sample(FORMAT_VERSION, tmp_path)
+    query(path, f"PRAGMA user_version = {FORMAT_VERSION + 1}")
+    with pytest.raises(StartError, match="later release"):
+        Database(path)
