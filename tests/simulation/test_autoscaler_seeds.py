@@ -156,7 +156,7 @@ def holds_still(nodes):
 
     ensure(world.until(quiet, 40 * IDLE_S), "it flaps:", calls[before:])
     starts = sum(verb == "start" for _, verb, _ in calls[before:])
-    ensure(starts <= nodes.policy.max_nodes + 1, "it replaced nodes:", calls[before:])
+    ensure(starts <= nodes.policy.max_nodes + 1, "it flaps, replacing nodes:", calls[before:])
     driver.end("exited")
     nodes.gcs.on_command(request._replace(arguments={"bundles": ()}))
 
