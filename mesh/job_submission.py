@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mesh._jobs.logs import FOLLOW_S, OUTAGE_S, whole
-from mesh._jobs.request import JobRequest
+from mesh._jobs.request import API_VERSION, JobRequest
 
 if TYPE_CHECKING:
     from mesh._jobs.board import Board
@@ -49,6 +49,10 @@ class JobErrorType(enum.StrEnum):
     JOB_SUPERVISOR_ACTOR_DIED = "JOB_SUPERVISOR_ACTOR_DIED"
     JOB_ENTRYPOINT_COMMAND_START_ERROR = "JOB_ENTRYPOINT_COMMAND_START_ERROR"
     JOB_ENTRYPOINT_COMMAND_ERROR = "JOB_ENTRYPOINT_COMMAND_ERROR"
+    # Ray's programs may name these. mesh never reports them.
+    JOB_SUPERVISOR_ACTOR_START_TIMEOUT = "JOB_SUPERVISOR_ACTOR_START_TIMEOUT"
+    JOB_SUPERVISOR_ACTOR_UNSCHEDULABLE = "JOB_SUPERVISOR_ACTOR_UNSCHEDULABLE"
+    JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE = "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE"
 
 
 @dataclasses.dataclass
@@ -108,7 +112,7 @@ class JobSubmissionClient:
         cookies: Mapping[str, str] | None = None,
         metadata: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
-        verify: bool | str = True,
+        verify: bool | str | None = True,
     ) -> None:
         if create_cluster_if_needed:
             raise ValueError("mesh does not have create_cluster_if_needed: start a cluster first.")
@@ -119,7 +123,7 @@ class JobSubmissionClient:
 
             jar = "; ".join(f"{name}={text}" for name, text in (cookies or {}).items())
             sent = {**({"Cookie": jar} if jar else {}), **(headers or {})}
-            self._board = web.WebBoard(self._address, sent, verify)
+            self._board = web.WebBoard(self._address, sent, True if verify is None else verify)
             self._board.version()
         else:
             from mesh._jobs import board
@@ -132,6 +136,10 @@ class JobSubmissionClient:
 
     def get_address(self) -> str:
         return self._address
+
+    def get_version(self) -> str:
+        """Return the version of Ray's Jobs API that mesh follows."""
+        return API_VERSION
 
     def submit_job(
         self,
@@ -233,7 +241,7 @@ def _choose_address(address: str | None) -> str:
         raise TypeError(f"address must be a string such as 'host:port', not {address!r}.")
     variables = ("MESH_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
     for each in (address, *map(os.environ.get, variables)):
-        if each and each.strip() not in ("", "auto"):
+        if each and each.strip() not in ("", "auto", "local"):
             return each.strip()
     if state.session is not None:
         return state.session.context.cluster_address

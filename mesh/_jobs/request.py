@@ -9,6 +9,7 @@ from typing import Any, Self
 from mesh._core import options as rules
 from mesh._environments import check
 
+API_VERSION = "4"  # Of Ray's Jobs API.
 ID_CHARACTERS = 256  # More are refused, here and below.
 ENTRYPOINT_BYTES = 128 * 1024 - 1  # Linux's limit on one argument.
 METADATA_CHARACTERS = 64 * 1024

@@ -1,9 +1,9 @@
 """Counters, gauges and histograms of your own, which Prometheus reads from the dashboard."""
 
-import itertools
 import math
 import numbers
 import re
+import warnings
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -12,14 +12,18 @@ from mesh import _metrics
 
 __all__ = ["Counter", "Gauge", "Histogram", "Metric"]
 
-_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
-_TAG_KEY = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+_NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_:]")
+_NOT_IN_A_LABEL = re.compile(r"[^a-zA-Z0-9_]")
 _BOUNDARIES = 256  # Of one histogram: each is a series in Prometheus. More are refused.
+_NUMBERS = (float, int, numbers.Real)  # The last takes in NumPy's, and is slow to test for.
 _Tags = Mapping[str, str] | None
 
 
 class Metric:
-    """What the three kinds share. A metric can be pickled, and used from any thread."""
+    """What the three kinds share. A metric can be pickled, and used from any thread.
+
+    A mistake that Ray lets pass gives only a warning: a metric is no reason to stop a program.
+    """
 
     _kind: str
     _bounds: tuple[float, ...] = ()
@@ -29,19 +33,26 @@ class Metric:
     ) -> None:
         if not isinstance(name, str) or not isinstance(description, str):
             raise TypeError("A metric's name and description must be strings.")
-        if not _NAME.fullmatch(name):
-            raise ValueError(
-                f"{name!r} cannot name a metric: use letters, digits, '_' and ':', and do not "
-                "start with a digit."
-            )
+        if not name:
+            raise ValueError("A metric needs a name that is not empty.")
         self._name, self._description = name, description
-        self._tag_keys = _checked_keys(tag_keys, self._kind)
+        self._tag_keys = _checked_keys(tag_keys)
         self._default_tags: dict[str, str] = {}
         self._bind()
 
     def _bind(self) -> None:
+        name, labels = _NOT_IN_A_NAME.sub("_", self._name), list[str]()
+        reserved = ("", "le") if self._bounds else ("",)
+        for key in self._tag_keys:
+            label = _NOT_IN_A_LABEL.sub("_", key)
+            while label in (*reserved, *labels) or label.startswith("__") or label[0].isdigit():
+                label = f"tag_{label}"
+            labels.append(label)
+        for given, fit in zip((self._name, *self._tag_keys), (name, *labels), strict=True):
+            if given != fit:
+                _warn(f"Prometheus cannot take the name {given!r}, and gets {fit!r}.")
         self._family = _metrics.family(
-            self._kind, self._name, self._description, self._tag_keys, self._bounds
+            self._kind, name, self._description, tuple(labels), self._bounds
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -62,31 +73,39 @@ class Metric:
 
     def set_default_tags(self, default_tags: Mapping[str, str]) -> Self:
         """Set the values of those tags that a record leaves out."""
-        self._check(default_tags)
+        for key, text in default_tags.items():
+            if key not in self._tag_keys:
+                raise ValueError(self._unknown(key))
+            _check_value(key, text)
         self._default_tags = dict(default_tags)
         return self
 
-    def _check(self, tags: Mapping[str, str]) -> None:
-        for key, value in tags.items():
-            if key not in self._tag_keys:
-                raise ValueError(
-                    f"Unrecognized tag key {key!r}: {self._name!r} has {self._tag_keys}."
-                )
-            if not isinstance(value, str):
-                raise TypeError(f"Tag values must be str, and {key!r} is {type(value).__name__}.")
+    def _unknown(self, key: str) -> str:
+        return f"Unrecognized tag key {key!r}: {self._name!r} has {self._tag_keys}."
 
     def _cell(self, value: Any, tags: _Tags) -> _metrics.Cell:
-        if type(value) not in (int, float) and not isinstance(value, numbers.Real):
+        if not isinstance(value, _NUMBERS):
             raise TypeError(f"A metric's value must be int or float, not {type(value).__name__}.")
         known = self._default_tags
         if tags:
-            self._check(tags)
+            for key, text in tags.items():
+                _check_value(key, text)
+                if key not in self._tag_keys:
+                    _warn(f"{self._unknown(key)} It is left out.")
             known = {**known, **tags}
-        if len(known) < len(self._tag_keys):
+        try:
+            values = tuple(map(known.__getitem__, self._tag_keys))
+        except KeyError:
             missing = ", ".join(key for key in self._tag_keys if key not in known)
-            raise ValueError(f"Missing value for tag key(s): {missing}.")
+            raise ValueError(f"Missing value for tag key(s): {missing}.") from None
         _metrics.start_reporting()
-        return self._family[tuple(map(known.__getitem__, self._tag_keys))]
+        return self._family[values]
+
+    def _can_add(self, value: float) -> bool:
+        """One value that is not finite would spoil a sum for good."""
+        if not (finite := math.isfinite(value)):
+            _warn(f"{self._name!r} was given {value}, which is left out.")
+        return finite
 
 
 class Counter(Metric):
@@ -95,11 +114,12 @@ class Counter(Metric):
     _kind = _metrics.COUNTER
 
     def inc(self, value: float = 1.0, tags: _Tags = None) -> None:
-        if isinstance(value, float | int | numbers.Real) and not 0 < value < math.inf:
-            raise ValueError(f"A counter's value must be >0 and finite, not {value}.")
+        if isinstance(value, _NUMBERS) and value <= 0:
+            raise ValueError(f"A counter's value must be >0, not {value}.")
         cell = self._cell(value, tags)
-        with self._family.lock:
-            cell[0] += float(value)
+        if self._can_add(value):
+            with self._family.lock:
+                cell[0] += float(value)
 
 
 class Gauge(Metric):
@@ -126,15 +146,13 @@ class Histogram(Metric):
         tag_keys: tuple[str, ...] | None = None,
     ) -> None:
         self.boundaries = [] if boundaries is None else list(boundaries)
-        self._bounds = bounds = tuple(map(float, self.boundaries))
-        if not 0 < len(bounds) <= _BOUNDARIES:
+        self._bounds = tuple(sorted(set(map(float, self.boundaries)) - {math.inf}))
+        if not 0 < len(self._bounds) <= _BOUNDARIES:
             raise ValueError(
                 f"A Histogram needs from 1 to {_BOUNDARIES} boundaries, such as [0.1, 1, 10]."
             )
-        if not all(low < high for low, high in itertools.pairwise((0, *bounds, math.inf))):
-            raise ValueError(
-                f"A Histogram's boundaries must be positive, finite and rising: {self.boundaries}."
-            )
+        if not all(bound > 0 for bound in self._bounds):
+            raise ValueError(f"A Histogram's boundaries must be positive: {self.boundaries}.")
         super().__init__(name, description, tag_keys)
 
     @property
@@ -142,26 +160,27 @@ class Histogram(Metric):
         return {**super().info, "boundaries": self.boundaries}
 
     def observe(self, value: float, tags: _Tags = None) -> None:
-        if isinstance(value, float | int | numbers.Real) and not math.isfinite(value):
-            raise ValueError(f"A histogram's value must be finite, not {value}.")
         cell = self._cell(value, tags)
-        with self._family.lock:
-            cell[bisect_left(self._bounds, value)] += 1
-            cell[-1] += float(value)
+        if self._can_add(value):
+            with self._family.lock:
+                cell[bisect_left(self._bounds, value)] += 1
+                cell[-1] += float(value)
 
 
-def _checked_keys(keys: Any, kind: str) -> tuple[str, ...]:
+def _checked_keys(keys: Any) -> tuple[str, ...]:
     keys = () if keys is None else keys
     if not isinstance(keys, tuple):
         raise TypeError(f"tag_keys must be a tuple, such as ('model',), not {type(keys).__name__}.")
     for key in keys:
         if not isinstance(key, str):
             raise TypeError(f"Tag keys must be str, not {type(key).__name__}.")
-        if not _TAG_KEY.fullmatch(key) or (key == "le" and kind == _metrics.HISTOGRAM):
-            raise ValueError(
-                f"{key!r} cannot be a tag key: use letters, digits and '_', and do not start with "
-                "a digit or '__'. A histogram keeps 'le' for its buckets."
-            )
-    if len(set(keys)) < len(keys):
-        raise ValueError(f"tag_keys names a key twice: {keys}.")
-    return keys
+    return tuple(dict.fromkeys(keys))
+
+
+def _check_value(key: str, text: Any) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"Tag values must be str, and {key!r} is {type(text).__name__}.")
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, stacklevel=4)

@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 import zipfile
@@ -254,6 +255,29 @@ def test_the_commands(shared, direct, tmp_path, monkeypatch):
     result = mesh_job("status", name)
     assert result.returncode == 1 and result.stderr.count("\n") == 1
     assert "does not exist" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_command_says_why_a_job_waits_and_ctrl_c_leaves_it(shared, direct):
+    address = f"mesh://127.0.0.1:{shared.head_node.node_manager_port}"
+    words = f"job submit --address {address} --submission-id big --entrypoint-num-gpus 2 true"
+    command = [sys.executable, "-m", "mesh", *words.split()]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert "Submitted" in process.stderr.readline() and "GPU" in process.stderr.readline()
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert "mesh job stop big" in process.stderr.read() and process.wait() == 130
+    assert direct.get_job_status("big") == "PENDING" and direct.stop_job("big")
+
+
+@pytest.mark.slow
+def test_a_job_submits_one_that_outlives_it(direct):
+    inner = "mesh job submit --no-wait --submission-id inner 'echo up; sleep 600'"
+    outer = ended(direct, direct.submit_job(entrypoint=f"python -m {inner}"))
+    assert (outer.status, outer.job_id) == ("SUCCEEDED", None), outer.message
+    printed(direct, "inner", "up")
+    assert direct.stop_job("inner") and ended(direct, "inner").status == "STOPPED"
 
 
 def test_a_job_outlives_the_gcs_and_its_log_outlives_its_node(cluster, tmp_path):

@@ -1,4 +1,6 @@
-import httpx
+from urllib.parse import urlencode
+from urllib.request import Request, urlopen
+
 from prometheus_client.parser import text_string_to_metric_families
 
 from mesh._wire.keys import dashboard_pass, load_secret
@@ -11,8 +13,9 @@ class Endpoint:
 
     def text(self, **query):
         headers = {"Authorization": f"Bearer {dashboard_pass(load_secret())}"}
-        answer = httpx.get(self.url, params=query, headers=headers, timeout=PATIENCE)
-        return answer.raise_for_status().text
+        request = Request(f"{self.url}?{urlencode(query)}", headers=headers)
+        with urlopen(request, timeout=PATIENCE) as answer:
+            return answer.read().decode()
 
     def samples(self, name, /, **labels):
         return [

@@ -1,4 +1,4 @@
-import os
+import math
 import subprocess
 import sys
 import threading
@@ -87,12 +87,54 @@ def test_a_driver_reports_as_it_leaves_and_a_fork_repeats_nothing(endpoint, two_
     assert endpoint.total("mesh_brief_total") == 111
 
 
+def test_serve_counts_requests_and_tags_its_users_metrics(endpoint):
+    @light
+    class Shop:
+        def __init__(self):
+            self.sales = serve.metrics.Counter("sales", tag_keys=("route", "item"))
+            self.sales.set_default_tags({"item": "tea"})
+
+        def __call__(self, request):
+            self.sales.inc()
+            return {"/shop": "ok"}[request.url.path]
+
+        def ping(self):
+            try:
+                serve.metrics.Gauge("stock", tag_keys=("replica",))
+            except ValueError as error:
+                return str(error)
+
+    server = Server.start()
+    handle = serve.run(Shop.bind(), name="town", route_prefix="/shop")
+    statuses = [server.get(path)[0] for path in ("/shop", "/shop", "/shop/back", "/elsewhere")]
+    assert statuses == [200, 200, 500, 404] and "reserved" in handle.ping.remote().result()
+    route, shop = {"route": "/shop"}, {"application": "town", "deployment": "Shop"}
+    endpoint.reaches(1, "mesh_serve_num_http_error_requests_total", error_code="404")
+    endpoint.reaches(2, "mesh_serve_num_http_requests_total", status_code="200", **route)
+    endpoint.reaches(3, "mesh_serve_http_request_latency_ms_count", **route)
+    endpoint.reaches(4, "mesh_serve_deployment_request_counter_total", **shop)
+    endpoint.reaches(1, "mesh_serve_deployment_error_counter_total", **shop)
+    endpoint.reaches(3, "mesh_sales_total", item="tea", **route, **shop)
+    endpoint.reaches(1, "mesh_serve_deployment_replicas", **shop)
+    assert endpoint.samples("mesh_serve_deployment_queued_queries", **shop)
+    serve.shutdown()
+
+
+def test_what_ray_lets_pass_is_mended_with_a_warning(endpoint):
+    with pytest.warns(UserWarning) as warned:
+        loss = Histogram("train.loss", boundaries=[2, 1, 1, math.inf], tag_keys=("run-id", "le"))
+        for value in (1.5, math.nan):
+            loss.observe(value, {"run-id": "a", "le": "b", "extra": "c"})
+    for word in ("'train_loss'", "'run_id'", "'tag_le'", "'extra'", "nan"):
+        assert any(word in str(each.message) for each in warned)
+    endpoint.reaches(1.5, "mesh_train_loss_sum", run_id="a", tag_le="b")
+    assert [each.value for each in endpoint.samples("mesh_train_loss_bucket")] == [0, 1, 1]
+
+
 def test_odd_text_and_clashing_names_leave_the_page_readable(endpoint):
     @mesh.remote(max_calls=1)
     def record(text):
         Counter("odd", text, ("word", "node_id")).inc(1, {"word": text, "node_id": "mine"})
-        Gauge("odd_total").set(7)
-        Gauge("nodes").set(99)
         for number in range(_metrics.SERIES_PER_METRIC + 5):
             Counter("many", tag_keys=("id",)).inc(tags={"id": str(number)})
 
@@ -106,38 +148,6 @@ def test_odd_text_and_clashing_names_leave_the_page_readable(endpoint):
     Gauge("nodes").set(99)
     endpoint.reaches(2, "mesh_metrics_clashing")
     assert endpoint.total("mesh_nodes") == 2
-
-
-def test_serve_counts_requests_and_tags_its_users_metrics(endpoint):
-    @light
-    class Shop:
-        def __init__(self):
-            self.sales = serve.metrics.Counter("sales", tag_keys=("route", "item"))
-            self.sales.set_default_tags({"item": "tea"})
-            with pytest.raises(ValueError, match="reserved"):
-                serve.metrics.Gauge("stock", tag_keys=("replica",))
-
-        def __call__(self, request):
-            self.sales.inc()
-            return {"/shop": "ok"}[request.url.path]
-
-        def ping(self):
-            return os.getpid()
-
-    server = Server.start()
-    handle = serve.run(Shop.bind(), name="town", route_prefix="/shop")
-    statuses = [server.get(path)[0] for path in ("/shop", "/shop", "/shop/back", "/elsewhere")]
-    assert statuses == [200, 200, 500, 404] and handle.ping.remote().result()
-    route, shop = {"route": "/shop"}, {"application": "town", "deployment": "Shop"}
-    endpoint.reaches(1, "mesh_serve_num_http_error_requests_total", error_code="404")
-    endpoint.reaches(2, "mesh_serve_num_http_requests_total", status_code="200", **route)
-    endpoint.reaches(3, "mesh_serve_http_request_latency_ms_count", **route)
-    endpoint.reaches(4, "mesh_serve_deployment_request_counter_total", **shop)
-    endpoint.reaches(1, "mesh_serve_deployment_error_counter_total", **shop)
-    endpoint.reaches(3, "mesh_sales_total", item="tea", **route, **shop)
-    endpoint.reaches(1, "mesh_serve_deployment_replicas", **shop)
-    assert endpoint.samples("mesh_serve_deployment_queued_queries", **shop)
-    serve.shutdown()
 
 
 @pytest.mark.slow
@@ -167,20 +177,15 @@ def test_a_node_forgets_the_stalest_series(monkeypatch):
 @pytest.mark.parametrize(
     ("mistake", "kind", "cause"),
     [
-        (lambda: Counter(""), ValueError, "cannot name"),
-        (lambda: Counter("a b"), ValueError, "cannot name"),
+        (lambda: Counter(""), ValueError, "needs a name"),
         (lambda: Counter("c", tag_keys=["a"]), TypeError, "tuple"),
-        (lambda: Counter("c", tag_keys=("a-b",)), ValueError, "tag key"),
         (lambda: Counter("c").inc(0), ValueError, ">0"),
-        (lambda: Counter("c").inc(float("nan")), ValueError, "finite"),
         (lambda: Counter("c").inc("1"), TypeError, "int or float"),
-        (lambda: Counter("c").inc(tags={"a": "1"}), ValueError, "Unrecognized tag key 'a'"),
+        (lambda: Counter("c").set_default_tags({"a": "1"}), ValueError, "tag key 'a'"),
         (lambda: Gauge("g", tag_keys=("a",)).set(1), ValueError, "Missing value .* a"),
         (lambda: Gauge("g", tag_keys=("a",)).set(1, {"a": 1}), TypeError, "must be str"),
         (lambda: Histogram("h"), ValueError, "boundaries"),
         (lambda: Histogram("h", boundaries=[0, 1]), ValueError, "positive"),
-        (lambda: Histogram("h", boundaries=[2, 1]), ValueError, "rising"),
-        (lambda: Histogram("h", boundaries=[1], tag_keys=("le",)), ValueError, "'le'"),
     ],
 )
 def test_a_mistake_is_named(mistake, kind, cause):

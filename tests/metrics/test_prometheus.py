@@ -63,7 +63,7 @@ def test_every_query_of_the_grafana_dashboard_has_data(prometheus):
     server = Server.start()
     serve.run(echo.bind())
     text = 'a"} 1\n\\ é'
-    Counter("odd", text, ("word",)).inc(3, {"word": text})
+    Counter("quoted", text, ("word",)).inc(3, {"word": text})
     panels = json.loads(GRAFANA.read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
     assert len(queries) > 20
@@ -76,7 +76,7 @@ def test_every_query_of_the_grafana_dashboard_has_data(prometheus):
             return prometheus(expression)
 
         until(has_data, f"{expression} has data")
-    (odd,) = prometheus("mesh_odd_total")
+    (odd,) = prometheus("mesh_quoted_total")
     assert (odd["metric"]["word"], odd["value"][1]) == (text, "3")
     assert prometheus("min_over_time(up[5m]) == 1")
     serve.shutdown()

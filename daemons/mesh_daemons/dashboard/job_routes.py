@@ -19,14 +19,13 @@ import mesh
 from mesh._jobs.board import Board, Details
 from mesh._jobs.logs import FOLLOW_S, whole
 from mesh._jobs.records import JobConflictError, NoSuchJobError
-from mesh._jobs.request import JobRequest
+from mesh._jobs.request import API_VERSION, JobRequest
 from mesh._wire.keys import dashboard_token
 from mesh._wire.limits import MIB
 from mesh.exceptions import MeshError
 from mesh_daemons.dashboard.context import Context
 from mesh_daemons.dashboard.job_packages import Packages, TooLargeError
 
-API_VERSION = "4"  # Of Ray's REST API.
 RAY_VERSION = "2.61.0"  # Its clients refuse options that they take the server to be too old for.
 REQUEST_BYTES = 4 * MIB  # Of a submission's JSON. More is refused.
 _MESSAGE_CHARACTERS = 64 * 1024  # Clients limit a WebSocket's messages, some to 1 MiB.
