@@ -45,7 +45,8 @@ class Family(dict[tuple[str, ...], Cell]):
         if len(self) < SERIES_PER_METRIC and _registry.series < SERIES_PER_PROCESS:
             _registry.series += 1
             return self.setdefault(values, cell)
-        if not self.dropped:
+        if not _registry.has_warned:
+            _registry.has_warned = True
             print(
                 f"mesh drops records of the metric {self.name!r} that have new tag values: a "
                 f"process keeps {SERIES_PER_METRIC:,} sets of them for one metric, and "
@@ -90,7 +91,7 @@ class _Registry:
         self.families: dict[tuple[Any, ...], Family] = {}
         self.collectors: list[Callable[[], None]] = []
         self.series = 0
-        self.running = False
+        self.running = self.has_warned = False
         self._hooked = False
         self._lock = threading.RLock()
         self._reporting = threading.Lock()
@@ -163,7 +164,9 @@ def family(
 ) -> Family:
     """Equal definitions share their cells, so making a metric in every task costs no memory."""
     if (found := _registry.families.get(key := (kind, name, keys, bounds))) is None:
-        found = _registry.families.setdefault(key, Family(kind, name, text, keys, bounds))
+        found = Family(kind, name, text, keys, bounds)
+        if _registry.series < SERIES_PER_PROCESS:  # Or it could never have a cell.
+            found = _registry.families.setdefault(key, found)
     return found
 
 

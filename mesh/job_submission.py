@@ -1,6 +1,7 @@
 """Submit a command to a cluster, where it runs on after the submitter has gone."""
 
 import asyncio
+import contextlib
 import dataclasses
 import enum
 import os
@@ -15,6 +16,7 @@ from mesh._jobs.request import API_VERSION, JobRequest
 if TYPE_CHECKING:
     from mesh._jobs.board import Board
     from mesh._jobs.web import WebBoard
+    from mesh._state import State
 
 __all__ = [
     "DriverInfo",
@@ -130,7 +132,7 @@ class JobSubmissionClient:
             from mesh._state import State
 
             cluster = State(self._address, timeout_s=board.ANSWER_S)
-            weakref.finalize(self, cluster.close)
+            weakref.finalize(self, _close, cluster)
             cluster.ask_gcs("status")
             self._board = board.Board(cluster, self._address)
 
@@ -215,6 +217,12 @@ class JobSubmissionClient:
         """Delete the record and the log of a job that has ended."""
         self._board.delete(_checked(job_id))
         return True
+
+
+def _close(cluster: "State") -> None:
+    # The collector may run on the very thread that this ends, which cannot wait for itself.
+    with contextlib.suppress(RuntimeError):
+        cluster.close()
 
 
 def _checked(job_id: Any) -> str:

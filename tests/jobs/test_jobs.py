@@ -232,7 +232,7 @@ def test_the_rest_routes_as_other_tools_use_them(web, shared, direct, tmp_path):
     assert web.delete("/api/jobs/rest").json() == {"deleted": True}
 
 
-def test_the_commands(shared, direct, tmp_path, monkeypatch):
+def test_the_command_submits_and_follows(shared, tmp_path, monkeypatch):
     monkeypatch.setenv("MESH_ADDRESS", shared.address)
     (tmp_path / "env.yaml").write_bytes("\ufeffenv_vars:\r\n  WORD: é\r\n".encode())
     (tmp_path / "show.sh").write_text('printf "%s|" "$WORD" "$@"; exit 4')
@@ -241,6 +241,10 @@ def test_the_commands(shared, direct, tmp_path, monkeypatch):
     assert (result.returncode, result.stdout) == (1, "é|a b|$HOME|--help|")
     assert "exit code 4" in result.stderr
 
+
+@pytest.mark.slow
+def test_the_other_commands(shared, direct, monkeypatch):
+    monkeypatch.setenv("MESH_ADDRESS", shared.address)
     line = r"printf '\033]0;title\007\033[31mred\n'; sleep 600"
     name = mesh_job("submit", "--no-wait", line).stdout.strip()
     printed(direct, name, "red")  # Its submitter has exited.
