@@ -12,6 +12,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from mesh._wire import kernel
 from mesh._wire.codec import MalformedError, decode_into
 from mesh._wire.limits import FRAME_BYTES, PROTOCOL_VERSION
 
@@ -26,7 +27,7 @@ READ_BYTES = 120 << 10
 def connect(path: str, descriptors: Sequence[int] = ()) -> socket.socket:
     """A blocking socket to a daemon on this machine, greeted. Linux only."""
     channel = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-    pidfd = os.pidfd_open(os.getpid())
+    pidfd = kernel.pidfd_open(os.getpid())
     try:
         channel.setblocking(True)  # Whatever default timeout the user has set.
         channel.connect(path)

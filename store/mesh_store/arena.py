@@ -5,6 +5,7 @@ import mmap
 import os
 from typing import cast
 
+from mesh._wire import kernel
 from mesh_store.limits import GRANULE_BYTES, MEMORY_SHARE
 
 _MADV_POPULATE_READ = 22  # Maps many pages at once. Older kernels refuse it, and take the faults.
@@ -13,7 +14,7 @@ _MADV_POPULATE_READ = 22  # Maps many pages at once. Older kernels refuse it, an
 class SharedArena:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.descriptor = os.memfd_create("mesh-store")
+        self.descriptor = kernel.memfd_create("mesh-store")
         os.ftruncate(self.descriptor, capacity)
         self.memory = mmap.mmap(self.descriptor, capacity)
         self._written: dict[int, int] = {}  # By granule, where the furthest write into it ended.
