@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -14,6 +15,14 @@ def built_without(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     monkeypatch.delattr(os, "pidfd_open", raising=False)
     monkeypatch.delattr(signal, "pidfd_send_signal", raising=False)
+    spawn = os.posix_spawn
+
+    def spawn_without_setsid(*arguments, setsid=False, **options):
+        if setsid:
+            raise NotImplementedError("posix_spawn: setsid unavailable on this platform")
+        return spawn(*arguments, **options)
+
+    monkeypatch.setattr(os, "posix_spawn", spawn_without_setsid)
 
 
 def test_a_memfd_has_its_name_and_is_not_inherited(built_without):
@@ -30,3 +39,12 @@ def test_a_pidfd_signals_and_reaps_its_process(built_without):
         with pytest.raises(ProcessLookupError):
             kernel.pidfd_send_signal(pidfd, signal.SIGTERM)
         os.close(pidfd)
+
+
+def test_a_spawned_process_leads_a_session(built_without, tmp_path):
+    with open(os.devnull) as nothing, (tmp_path / "output").open("w") as output:
+        command = [sys.executable, "-c", "import os; print(os.getsid(0))"]
+        streams = (nothing.fileno(), output.fileno(), output.fileno())
+        pid = kernel.spawn_in_new_session(command, streams)
+    os.waitpid(pid, 0)
+    assert (tmp_path / "output").read_text() == f"{pid}\n"
