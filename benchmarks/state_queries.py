@@ -31,17 +31,17 @@ def recording_ns() -> float:
 
 
 def measure(state: State, title: str, question: Callable[[], object]) -> None:
-    """The least of several runs, since other work on the machine only adds to both."""
+    """The least of several runs, since other work on the machine only adds to each."""
     runs = []
     for _ in range(REPEATS):
-        state.ask_nodes("status", reset=True)
+        (before,) = state.ask_nodes("status", reset=True)[0].values()
         began = time.perf_counter()
         question()
         took_s = time.perf_counter() - began
         (status,) = state.ask_nodes("status")[0].values()
-        runs.append((took_s, status["longest_step_s"]))
-    took_s, step_s = map(min, zip(*runs, strict=True))
-    print(f"{title:<40} {took_s * 1e3:8.1f} ms, longest step {step_s * 1e3:5.1f} ms")
+        runs.append((took_s, status["cpu_s"] - before["cpu_s"], status["longest_step_s"]))
+    took, cpu, step = (min(each) * 1e3 for each in zip(*runs, strict=True))
+    print(f"{title:<28} {took:7.1f} ms; node: CPU {cpu:6.1f} ms, longest step {step:4.1f} ms")
 
 
 def main() -> None:

@@ -21,10 +21,10 @@ _ENDED = ("FINISHED", "FAILED", "DEAD")
 def logs(
     id: Annotated[str, typer.Argument(help="Of a job, actor, task or node, or an actor's name.")],
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on until it has ended.")
+        bool, typer.Option("--follow", "-f", envvar="MESH_FOLLOW", help="Go on until it has ended.")
     ] = False,
     tail: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Start at the last N lines.")
+        int | None, options.flag("--tail", "Start at the last N lines.", min=0, metavar="N")
     ] = None,
     address: options.Address = "",
     timeout: observe.Timeout = observe.TIMEOUT_S,

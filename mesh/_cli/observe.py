@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from mesh._state import Listing, Missing, Row, State
 
 Timeout = Annotated[float, flag("--timeout", "Seconds that each node gets to answer.", min=0.1)]
-JobId = Annotated[str, typer.Option("--job", help="Only this job's.", metavar="ID")]
+JobId = Annotated[str, flag("--job", "Only this job's.", metavar="ID")]
 TIMEOUT_S = 5.0
 
 
@@ -69,10 +69,16 @@ def list_(
     kind: Annotated[Kind, typer.Argument(metavar="KIND", help=", ".join(Kind))],
     filters: Annotated[
         list[str] | None,
-        typer.Option("--filter", "-f", metavar="FIELD=VALUE", help="Or FIELD!=VALUE. Repeatable."),
+        typer.Option(
+            "--filter",
+            "-f",
+            envvar="MESH_FILTER",
+            metavar="FIELD=VALUE",
+            help="Or FIELD!=VALUE. Repeatable.",
+        ),
     ] = None,
     limit: options.Limit = 100,
-    offset: Annotated[int, typer.Option(min=0, help="Rows to pass over.")] = 0,
+    offset: Annotated[int, flag("--offset", "Rows to pass over.", min=0)] = 0,
     detail: Annotated[bool, flag("--detail", "Show every field.")] = False,
     address: options.Address = "",
     timeout: Timeout = TIMEOUT_S,
@@ -165,7 +171,7 @@ def why(
 def stack(
     node: Annotated[str, flag("--node", "Only this node's, by the start of its id.")] = "",
     job: JobId = "",
-    idle: Annotated[bool, typer.Option("--idle", help="Also workers with no task.")] = False,
+    idle: Annotated[bool, flag("--idle", "Also workers with no task.")] = False,
     address: options.Address = "",
     timeout: Timeout = TIMEOUT_S,
     as_json: options.Json = False,
@@ -236,7 +242,9 @@ def memory(
 
 
 def timeline(
-    output: Annotated[str, typer.Option("--output", "-o", metavar="PATH")] = "timeline.json",
+    output: Annotated[
+        str, typer.Option("--output", "-o", envvar="MESH_OUTPUT", metavar="PATH")
+    ] = "timeline.json",
     job: JobId = "",
     address: options.Address = "",
     timeout: Timeout = TIMEOUT_S,

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mesh
+from mesh import _lowlevel
 from mesh._state import State
 from mesh.util import state
 from mesh.util.state.exception import RayStateApiException
@@ -117,6 +118,29 @@ def test_actors_and_their_logs():
     assert log(actor_id=actor.actor_id).startswith("line 0\n")
     mesh.wait([ending := other.__ray_terminate__.remote()])
     assert state.get_task(ending).state == "FINISHED"
+
+
+def test_calls_that_bypass_the_node_are_counted_and_a_stuck_one_is_listed():
+    @mesh.remote(num_cpus=0)
+    class Hot:
+        def sleep(self, seconds):
+            time.sleep(seconds)
+
+    actor, calls = Hot.remote(), 0
+    while not _lowlevel.ask("census")["shortcuts"] or calls % 200:
+        mesh.get(actor.sleep.remote(0))
+        calls += 1
+    stuck = actor.sleep.remote(3600)
+
+    def counts():
+        summary = state.summarize_tasks()["cluster"]["summary"]
+        return {name: each["state_counts"] for name, each in summary.items() if "Hot" in name}
+
+    expected = {"Hot.__init__": {"FINISHED": 1}, "Hot.sleep": {"FINISHED": calls, "RUNNING": 1}}
+    until(lambda: counts() == expected)
+    assert named("Hot.sleep", limit=1)[0].task_id == stuck.task_id().hex()
+    assert "is running" in State.of_session(30).why(stuck.task_id().hex())
+    mesh.kill(actor)
 
 
 def test_a_tasks_log_starts_with_the_task():

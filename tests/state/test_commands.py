@@ -158,7 +158,7 @@ def test_a_drained_node_reports_its_last_lines(nodes, outside):
             time.sleep(0.01)
 
     mesh.get(work.remote())
-    until(lambda: outside.nodes([("node_id", "=", leaving)])["rows"][0]["state"] == "DEAD")
+    until(lambda: state.get_node(leaving).state == "DEAD")
     assert [row["text"] for row in outside.log(node_id=leaving)["rows"]] == [*map(str, range(50))]
 
 
