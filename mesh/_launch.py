@@ -10,6 +10,8 @@ import os
 import stat
 import sys
 
+from mesh._wire import kernel
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -41,24 +43,17 @@ class Launched:
         self.exit_code = 0  # The launcher's, once `stop` has returned.
         orders, self._orders = os.pipe()
         self._answers, answers = os.pipe()
-        self._errors = os.memfd_create("mesh-launcher-errors")
+        self._errors = kernel.memfd_create("mesh-launcher-errors")
         module = "mesh_daemons.launcher"
         try:
-            self.pid = os.posix_spawn(
-                sys.executable,
+            self.pid = kernel.spawn_in_new_session(
                 [sys.executable, "-P", "-m", module, str(self._owner), self.run_directory],
-                os.environ,
-                file_actions=[
-                    (os.POSIX_SPAWN_DUP2, descriptor, standard)
-                    for standard, descriptor in enumerate((orders, answers, self._errors))
-                ],
-                setsid=True,
-                setsigmask=(),
+                (orders, answers, self._errors),
             )
         finally:
             os.close(orders)
             os.close(answers)
-        self._pidfd = os.pidfd_open(self.pid)
+        self._pidfd = kernel.pidfd_open(self.pid)
 
     def start(
         self,
@@ -160,7 +155,7 @@ class Launched:
         self.wait(None)
         self.failure()
         try:
-            ended = os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
+            ended = os.waitid(kernel.P_PIDFD, self._pidfd, os.WEXITED)
             self.exit_code = ended.si_status if ended else 0
         except ChildProcessError:
             pass  # The program reaps its own children.
@@ -227,8 +222,8 @@ def send_signal(pidfd: int, name: str) -> None:
     import signal
 
     try:
-        signal.pidfd_send_signal(pidfd, signal.Signals[name])
-        signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+        kernel.pidfd_send_signal(pidfd, signal.Signals[name])
+        kernel.pidfd_send_signal(pidfd, signal.SIGCONT)
     except ProcessLookupError:
         return
 

@@ -24,6 +24,7 @@ import traceback
 from typing import Any, NoReturn
 
 from mesh._launch import END, LEAVE, LOCK, NODE_DAEMONS, RESTART, lock_holder
+from mesh._wire import kernel
 from mesh_daemons import settings
 from mesh_daemons.shell import log
 
@@ -325,7 +326,7 @@ def main(owner: int, run_directory: str) -> int:
     _prctl(_PR_SET_NAME, b"mesh-launcher", 0, 0, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
-        owner_pidfd = os.pidfd_open(owner)
+        owner_pidfd = kernel.pidfd_open(owner)
         if os.getppid() != owner:
             raise ProcessLookupError
         _remove_abandoned(os.path.dirname(run_directory))

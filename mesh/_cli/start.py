@@ -15,7 +15,7 @@ from mesh import _dashboard, _launch
 from mesh._cli import options, reach, terminal
 from mesh._cli.options import flag, port_flag
 from mesh._cli.terminal import CommandError
-from mesh._wire import addresses, ids
+from mesh._wire import addresses, ids, kernel
 from mesh._wire.client import Client
 from mesh._wire.keys import load_secret
 from mesh._wire.limits import LINK_GRACE_S
@@ -285,7 +285,7 @@ def stop(
 
 
 def _stop_launcher(pid: int, name: str) -> None:
-    pidfd = os.pidfd_open(pid)
+    pidfd = kernel.pidfd_open(pid)
     try:
         _launch.send_signal(pidfd, name)
         if not _launch.has_ended(pidfd, STOP_TIMEOUT_S):
