@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
+from mesh._wire import kernel
 from mesh._wire.codec import pack, unpack
 from mesh_daemons.pool import processes
 
@@ -81,7 +82,7 @@ def run(plan_file: int, stdout: int, stderr: int, on_set_up: Callable[[], None])
         os.close(descriptor)
     processes.set_name("mesh-worker")
     faulthandler.enable(2)
-    faulthandler.register(STACK_SIGNAL, os.memfd_create(STACK_FILE))
+    faulthandler.register(STACK_SIGNAL, kernel.memfd_create(STACK_FILE))
     # If the kernel must kill for memory, it should take a worker and spare the daemons.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", 0) as score:
         score.write(b"1000")

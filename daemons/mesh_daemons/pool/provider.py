@@ -15,6 +15,7 @@ from typing import Any
 
 from mesh._environments import addresses
 from mesh._environments.checks import scheme_of, suffix_of
+from mesh._wire import kernel
 from mesh_daemons.pool import processes, templates
 from mesh_daemons.pool.cache import Cache, Make
 from mesh_daemons.pool.environments import WORKING_DIR_VARIABLE, Fetch, Files, expand
@@ -133,7 +134,7 @@ class Provider:
     ) -> None:
         timeout_s = wanted.get("config", {}).get("setup_timeout_seconds", SETUP_TIMEOUT_S)
         async with self._turns:
-            with open(os.memfd_create("mesh-builder"), "rb") as output:
+            with open(kernel.memfd_create("mesh-builder"), "rb") as output:
                 try:
                     async with asyncio.timeout(timeout_s if timeout_s > 0 else None):
                         code = await self._run({**order, "folder": str(folder)}, output.fileno())

@@ -53,8 +53,8 @@ class _Template:
         sys.modules["__main__"] = types.ModuleType("__main__")
         sys.argv = ["mesh-worker"]
         worker.prepare_template()
-        self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self._signals, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         gc.freeze()  # A collection in a worker would otherwise copy every page of the template.
 
@@ -95,7 +95,8 @@ class _Template:
         try:
             os.setsid()
             processes.die_with(self._pid)
-            os.close(signal.set_wakeup_fd(-1))
+            signal.set_wakeup_fd(-1)
+            os.close(self._wake)
             os.close(self._signals)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             code = worker.run(plan, stdout, stderr, self._pool.close)

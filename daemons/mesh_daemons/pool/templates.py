@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from mesh._wire import kernel
 from mesh_daemons.pool import processes, template
 
 _LAST_WORDS_BYTES = 8 << 10  # Of a failed template's output, the end is quoted.
@@ -35,7 +36,7 @@ class Process(NamedTuple):
 def fork() -> Process:
     """The default template, at no cost in imports. The caller must have no other thread."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    output = os.memfd_create("mesh-template")
+    output = kernel.memfd_create("mesh-template")
     gc.freeze()
     if not (pid := os.fork()):
         os.setsid()
@@ -53,7 +54,7 @@ def execute(interpreter: Interpreter) -> Process:
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with theirs, contextlib.ExitStack() as on_failure:
         on_failure.enter_context(ours)
-        output = os.memfd_create("mesh-template")
+        output = kernel.memfd_create("mesh-template")
         on_failure.callback(os.close, output)
         command = interpreter.command or (sys.executable,)
         # Wrappers such as `uv run` take `-m`, but not all of Python's other options.
@@ -102,7 +103,7 @@ class Template:
     ) -> None:
         self.pid, self._socket, self._output = process
         self._on_news, self._on_end = on_news, on_end
-        self._pidfd = os.pidfd_open(self.pid)
+        self._pidfd = kernel.pidfd_open(self.pid)
         self._loop = asyncio.get_running_loop()
         self._socket.setblocking(False)
         self._loop.add_reader(self._socket.fileno(), self._read)

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from mesh._wire import kernel
 from mesh._wire.codec import pack
 from mesh._wire.pool import StartWorker
 from mesh_daemons.pool import events, processes, template, templates
@@ -176,7 +177,7 @@ class Workers:
             assert worker.recipe is not None
             theirs: list[int] = []
             try:
-                theirs.append(os.memfd_create("mesh-plan"))
+                theirs.append(kernel.memfd_create("mesh-plan"))
                 os.write(theirs[0], pack(worker.recipe.plan))
                 for stream in (1, 2):
                     worker.pipes[stream], end = os.pipe()
