@@ -216,3 +216,32 @@ def test_a_bad_question_is_refused_by_name(call, words):
     with pytest.raises(RayStateApiException, match=words):
         call()
     assert state.list_nodes()
+
+
+@pytest.mark.slow
+def test_a_submitted_job_is_listed_with_its_log():
+    from mesh.job_submission import JobSubmissionClient
+
+    name = JobSubmissionClient().submit_job(entrypoint="seq 5")
+    until(lambda: state.get_job(name).status == "SUCCEEDED")
+    assert [job.type for job in state.list_jobs()] == ["SUBMISSION", "DRIVER"]
+    assert "".join(state.get_log(submission_id=name, tail=2, follow=True)) == "4\n5\n"
+
+
+@pytest.mark.slow
+def test_a_flood_of_output_keeps_its_end_and_says_what_is_left_out():
+    @mesh.remote(num_cpus=0)
+    class Flood:
+        def run(self):
+            for block in range(300):
+                print("\n".join(f"{block * 100 + n} {'x' * 1000}" for n in range(100)))
+            time.sleep(1)
+            print("the end")
+
+    actor = Flood.remote()
+    mesh.get(actor.run.remote())
+    cluster, job = State.of_session(30), mesh.get_runtime_context().get_job_id()
+    cluster.flush_logs()
+    assert cluster.log(job, stream=1, tail=1)["rows"][0]["text"] == "the end"
+    page = cluster.log(job, stream=2)
+    assert page["lost"] or any("lines" in row["text"] for row in page["rows"])

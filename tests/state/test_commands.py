@@ -113,6 +113,22 @@ def test_a_breakpoint_says_that_it_waits_and_debug_attaches(nodes, outside):
     assert outside.breakpoints()["rows"] == []
 
 
+@pytest.mark.slow
+def test_debug_follows_an_async_actor_from_stop_to_stop(nodes, outside):
+    @mesh.remote(num_cpus=0)
+    class Looper:
+        async def run(self):
+            for turn in range(3):  # noqa: B007
+                mesh.util.pdb.set_trace()
+            return "done"
+
+    ref = Looper.remote().run.remote()
+    until(lambda: outside.breakpoints()["rows"])
+    session = command(nodes.address, "debug", ref.hex(), typed="p turn + 70\nc\n" * 3)[0]
+    assert all(f"\n{number}\n" in session for number in (70, 71, 72))
+    assert mesh.get(ref) == "done"
+
+
 def test_one_asker_serves_many_threads_and_is_no_job(nodes, outside):
     with ThreadPoolExecutor(8) as threads:
         answers = list(threads.map(lambda _: outside.nodes(), range(32)))
