@@ -71,7 +71,8 @@ def run(
         if hosts[1:]:
             start(hosts[1:], "--address", head["address"])
         nodes = f"{len(hosts):,} node{'s' * (len(hosts) > 1)}"
-        print(f"mesh slurm: {nodes} at {head['address']}", file=sys.stderr, flush=True)
+        page = f", with a dashboard at {head['dashboard']}" if head["dashboard"] else ""
+        print(f"mesh slurm: {nodes} at {head['address']}{page}", file=sys.stderr, flush=True)
         code = _run_command(command, os.environ | {"MESH_ADDRESS": head["address"]})
     raise typer.Exit(code)
 

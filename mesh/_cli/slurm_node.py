@@ -87,6 +87,8 @@ def _start(flags: list[str], interface: str, undo: contextlib.ExitStack) -> subp
     undo.callback(shutil.rmtree, folder, ignore_errors=True)
     usual = share(os.environ) | {"MESH_GCS_PORT": "0", "MESH_NODE_PORT": "0"}
     fixed = {"MESH_TMPDIR": folder}
+    if "--head" not in flags:
+        fixed["MESH_INCLUDE_DASHBOARD"] = "false"
     if interface:
         fixed["MESH_NODE_IP_ADDRESS"] = fixed["MESH_HOST"] = _address_of(interface)
     elif "--head" in flags and addresses.own_ip().startswith("127."):  # No default route.

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import json
 import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,7 @@ from mesh_daemons.autoscaler import config, providers
 from mesh_daemons.autoscaler.providers import Launch, ProviderError
 from tests.deploy import control_plane
 from tests.deploy.chart import CHART, VALUES, helm
+from tests.deploy.servers import free_port
 from tests.operating.machine import Machine
 from tests.support import until
 
@@ -156,3 +159,19 @@ def test_waiting_tasks_become_pods_and_why_shows_the_quota(release, cluster):
         machine.run("mesh", "start", **given | {"MESH_NODE_IP_ADDRESS": "127.0.0.1"})
         assert mesh.get(ref) == 7
         until(lambda: not release.pods(), "the idle node's pod is deleted")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda text: re.sub(r"1:\d+", f"1:{free_port()}", text), "Kubernetes does not answer"),
+        (lambda text: re.sub(r'"token": "', '"token": "x', text), "refused: Unauthorized"),
+        (lambda text: text[:-9], "no access to Kubernetes in .*kubeconfig"),
+        (lambda text: "", "no access to Kubernetes in .*kubeconfig"),
+    ],
+)
+def test_a_bad_kubeconfig_is_an_error_that_says_so(provided, spoil, words):
+    kubeconfig = Path(os.environ["KUBECONFIG"])
+    kubeconfig.write_text(spoil(kubeconfig.read_text()))
+    with pytest.raises(ProviderError, match=words):
+        provided[0].survey()

@@ -38,6 +38,16 @@ running = large.remote(True)
 sys.stdin.read()
 print([len(each) for each in mesh.get([kept, running], timeout=60)])
 """
+SERVE = """
+from mesh import serve
+serve.start(http_options={"host": "0.0.0.0"})
+
+@serve.deployment
+def hello(request):
+    return "hello"
+
+serve.run(hello.bind())
+"""
 
 
 def image():
@@ -97,6 +107,16 @@ def test_the_services_lead_to_the_head_and_the_dashboard(pods):
     assert python(pods.node, fetch) == "200"
     remote = "import mesh; mesh.init('mesh://demo-drivers:10001'); print(mesh.get(mesh.put(5)))"
     assert python(pods.node, remote) == "5"
+
+
+def test_a_submitted_job_serves_on_the_head_at_the_services_port(pods):
+    submit = ("mesh", "job", "submit", "--", "python", "-c", SERVE)
+    pods.head.run("pool", *submit)
+    fetch = "import urllib.request as r; print(r.urlopen('http://demo-serve:8000/').read())"
+    try:
+        assert python(pods.node, fetch) == "b'hello'"
+    finally:
+        python(pods.head, "import mesh; from mesh import serve; mesh.init(); serve.shutdown()")
 
 
 def test_the_autoscalers_pod_is_ready_once_it_runs(pods):

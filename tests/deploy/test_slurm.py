@@ -113,6 +113,18 @@ def test_a_warning_signal_reaches_the_command(slurm):
     assert slurm.exit_code(job) == 42, slurm.output(job)
 
 
+def test_under_salloc_unequal_hosts_serve_a_program_written_for_ray(slurm):
+    program = slurm.folder / "for_ray.py"
+    program.write_text("import ray; ray.init(); print(ray.cluster_resources()['CPU'])")
+    assert slurm.run("salloc", "-n5", "mesh", "slurm", "run", "mesh", "as-ray", program) == "5.0\n"
+
+
+def test_the_nodes_end_if_the_command_that_started_them_is_killed(slurm):
+    job = slurm.submit("mesh slurm run sh -c 'kill -9 $PPID'; echo killed; sleep 600")
+    until(lambda: "killed" in slurm.output(job), "it has been killed")
+    until(lambda: "mesh" not in str(slurm.leftovers()), "only the script is left")
+
+
 def test_scancel_leaves_nothing_behind(slurm):
     job = hold(slurm, "cancelled", "--nodes=2", "--ntasks-per-node=2", "--cpus-per-task=2")
     assert [node["CPU"] for node in seen_by(slurm, job, "cancelled")["nodes"]] == [4, 4]

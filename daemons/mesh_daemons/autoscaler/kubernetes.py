@@ -11,6 +11,8 @@ import threading
 from typing import Any
 from urllib.parse import quote
 
+import yaml
+
 from mesh._wire.scaling import GROUP_LABEL
 from mesh_daemons.autoscaler.config import Config
 from mesh_daemons.autoscaler.providers import Launch, ProviderError, Sighting
@@ -95,8 +97,9 @@ class Pods:
                         config.load_incluster_config(settings)
                     else:
                         config.load_kube_config(file or None, self._context or None, settings)
-                except config.ConfigException as error:
-                    raise ProviderError(f"there is no way into Kubernetes: {error}") from None
+                except (config.ConfigException, yaml.YAMLError) as error:
+                    where = file or "a pod's account or ~/.kube/config"
+                    raise ProviderError(f"no access to Kubernetes in {where}: {error}") from None
                 settings.retries = 0  # The autoscaler does that, with backoff.
                 # Only core paths are used, so there is nothing to discover.
                 api = client.ApiClient(settings)
