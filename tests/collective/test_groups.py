@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import mesh
+from mesh._wire import kernel
 from mesh import _lowlevel
 from mesh.util import collective
 from mesh.util.collective import CollectiveError, CollectiveTimeoutError, MemberLostError, ReduceOp
@@ -96,14 +97,14 @@ def test_a_forked_child_does_not_hide_a_death():
 
     survivor, victim = group_of(2, "forked")
     parent, child = mesh.get(victim.do.remote(leave_a_child))
-    handle = os.pidfd_open(child)
+    handle = kernel.pidfd_open(child)
     try:
         os.kill(parent, signal.SIGKILL)
         with pytest.raises(MemberLostError):
             mesh.get(survivor.do.remote(collective.barrier, "forked"), timeout=25)
     finally:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
+            kernel.pidfd_send_signal(handle, signal.SIGKILL)
         os.close(handle)
 
 
