@@ -28,8 +28,8 @@ __all__ = [
     "method",
 ]
 
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
+_T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
 ActorProxy = ActorHandle
 
 
@@ -59,10 +59,10 @@ def _defined_in(cls: type) -> set[str]:
     return {name for base in cls.__mro__[:-1] for name in vars(base)}
 
 
-class ActorClass(CallsWithOptions, Generic[T]):
+class ActorClass(CallsWithOptions, Generic[_T]):
     """What `@remote` makes of a class."""
 
-    def __init__(self, cls: type[T], options: dict[str, Any], _code: _Code | None = None) -> None:
+    def __init__(self, cls: type[_T], options: dict[str, Any], _code: _Code | None = None) -> None:
         self.__ray_actor_class__, self._default_options, self._code = cls, options, _code
         self.__name__, self.__doc__ = cls.__name__, cls.__doc__
         self.__qualname__, self.__module__ = cls.__qualname__, cls.__module__
@@ -76,11 +76,11 @@ class ActorClass(CallsWithOptions, Generic[T]):
             self._code = _Code(self.__ray_actor_class__)
         return self._code
 
-    def options(self, **options: Any) -> "ActorClass[T]":
+    def options(self, **options: Any) -> "ActorClass[_T]":
         merged = self._default_options | rules.checked(options, rules.ACTOR)
         return ActorClass(self.__ray_actor_class__, merged, self._studied())
 
-    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[T]:
+    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[_T]:
         """Starts an actor, and returns its handle at once."""
         code, options = self._studied(), self._default_options
         code.signature.check(self.__name__, args, kwargs)
@@ -143,7 +143,7 @@ def method(*function: Any, **options: Any) -> Any:
     """Gives one of an actor's methods default options: `@method(num_returns=2)`."""
     checked = {k: v for k, v in rules.checked(options, rules.METHOD).items() if v is not None}
 
-    def mark(target: F) -> F:
+    def mark(target: _F) -> _F:
         setattr(getattr(target, "__func__", target), METHOD_OPTIONS, checked)
         return target
 

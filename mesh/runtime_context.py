@@ -14,7 +14,7 @@ from mesh._wire.demand import plain, to_amounts
 if TYPE_CHECKING:
     from mesh.runtime_env import RuntimeEnv
 
-__all__ = ["RuntimeContext", "get_runtime_context"]
+__all__ = ["RuntimeContext", "get_gpu_ids", "get_runtime_context"]
 
 
 class RuntimeContext:

@@ -56,7 +56,7 @@ __all__ = [
 ]
 
 
-class Trainer:
+class _Trainer:
     """The oldest spelling, which is refused."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -69,6 +69,8 @@ class Trainer:
 if not TYPE_CHECKING:
 
     def __getattr__(name):
+        if name == "Trainer":
+            return _Trainer
         if name in ("collective", "torch", "xgboost"):
             return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,7 +11,7 @@ __all__ = ["Empty", "Full", "Queue"]
 
 # Calls that may block in one queue at once. Further calls wait their turn, even one that would
 # unblock the others, so this is far above the number of workers in any cluster.
-MAX_BLOCKED_CALLS = 1_000_000
+_MAX_BLOCKED_CALLS = 1_000_000
 
 
 class Empty(queue.Empty):
@@ -31,7 +31,7 @@ class Queue:
     def __init__(self, maxsize: int = 0, actor_options: dict[str, Any] | None = None) -> None:
         if not isinstance(maxsize, int):
             raise TypeError(f"maxsize must be an int, not {type(maxsize).__name__}.")
-        options = {"max_concurrency": MAX_BLOCKED_CALLS, **(actor_options or {})}
+        options = {"max_concurrency": _MAX_BLOCKED_CALLS, **(actor_options or {})}
         self.maxsize = maxsize
         self.actor: Any = mesh.remote(_QueueActor).options(**options).remote(maxsize)
 

@@ -7,6 +7,30 @@ from mesh.util.collective import _arrays, _membership
 from mesh.util.collective._membership import check_rank
 from mesh.util.collective.types import Backend, ReduceOp, Work
 
+__all__ = [
+    "allgather",
+    "allreduce",
+    "barrier",
+    "broadcast",
+    "create_collective_group",
+    "destroy_collective_group",
+    "gather",
+    "get_collective_group_size",
+    "get_rank",
+    "gloo_available",
+    "init_collective_group",
+    "irecv",
+    "is_backend_available",
+    "is_group_initialized",
+    "isend",
+    "nccl_available",
+    "recv",
+    "reduce",
+    "reducescatter",
+    "scatter",
+    "send",
+]
+
 
 def init_collective_group(
     world_size: int,

@@ -1,1 +1,3 @@
 """The paths at which Ray keeps its framework-free trainer."""
+
+__all__: list[str] = []
