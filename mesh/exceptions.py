@@ -6,8 +6,9 @@ Every error here can be pickled, and is rebuilt without calling its constructor.
 from __future__ import annotations
 
 import os
-from types import MemberDescriptorType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
+
+from mesh._error_parts import blank, essential_arguments, fields_of, fill
 
 __all__ = [
     "ActorAlreadyExistsError",
@@ -69,23 +70,21 @@ __all__ = [
     "WorkerCrashedError",
 ]
 
-_E = TypeVar("_E", bound=BaseException)
-
 
 class MeshError(Exception):
     """The base of every error that mesh raises about running work. Ray calls it `RayError`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (type(self), self.args), _fields(self), None, None, _fill
+        return blank, (type(self), self.args), fields_of(self), None, None, fill
 
     def __copy__(self) -> Self:
-        return _fill(_blank(type(self), self.args), _fields(self))
+        return fill(blank(type(self), self.args), fields_of(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         from copy import deepcopy
 
-        twin = memo[id(self)] = _blank(type(self), deepcopy(self.args, memo))
-        return _fill(twin, deepcopy(_fields(self), memo))
+        twin = memo[id(self)] = blank(type(self), deepcopy(self.args, memo))
+        return fill(twin, deepcopy(fields_of(self), memo))
 
 
 # User code raised
@@ -133,12 +132,12 @@ class TaskError(MeshError):
         if not isinstance(cause, Exception) or isinstance(self, type(cause)):
             return self
         try:
-            both = _blank_with_cause(type(cause), _essential_arguments(cause))
+            both = _blank_with_cause(type(cause), essential_arguments(cause))
             own = {"cause": cause, "_report": self._report, "args": cause.args}
-            fields: dict[str, Any] = vars(self) | _fields(cause) | own
+            fields: dict[str, Any] = vars(self) | fields_of(cause) | own
             if "__notes__" in fields:
                 fields["__notes__"] = list(fields["__notes__"])
-            return _fill(both, fields)
+            return fill(both, fields)
         except Exception:
             return self
 
@@ -511,66 +510,8 @@ RayChannelTimeoutError = ChannelTimeoutError
 RayCgraphCapacityExceeded = GraphCapacityExceeded
 
 
-# Taking any exception apart and putting it together again, without its constructor: a constructor
-# may take anything, so `args` is no guide to calling it.
-
-_HEAP_TYPE = 1 << 9  # The bit of `type.__flags__` that marks a class made at run time.
 _COMBINED_TYPES_LIMIT = 256  # Classes kept for reuse. Past it they are forgotten and made anew.
 _combined_types: dict[type, type[TaskError]] = {}
-
-
-def _essential_arguments(error: BaseException) -> tuple[Any, ...]:
-    """Return what `_blank` needs for this error: a group cannot be given its members later."""
-    if isinstance(error, BaseExceptionGroup):
-        return error.message, list(error.exceptions)
-    return ()
-
-
-def _blank(kind: type[_E], arguments: tuple[Any, ...] = ()) -> _E:
-    """Return an instance of `kind`, running none of its Python code."""
-    native: Any = kind
-    while native.__flags__ & _HEAP_TYPE:
-        native = native.__base__
-    error: _E = native.__new__(kind, *(arguments if native is BaseExceptionGroup else ()))
-    object.__setattr__(error, "args", arguments)
-    return error
-
-
-def _slots(kind: type) -> dict[str, Any]:
-    """Return the descriptors of what lies outside `__dict__`, such as `OSError.errno`."""
-    return {
-        name: slot
-        for base in kind.__mro__
-        if base not in (BaseException, BaseExceptionGroup)
-        for name, slot in vars(base).items()
-        if isinstance(slot, MemberDescriptorType)
-        and name != "__weakref__"
-        and (base, name) != (AttributeError, "obj")  # Any object at all, kept only for hints.
-    }
-
-
-def _fields(error: BaseException) -> dict[str, Any]:
-    """Return the attributes of an error, without its traceback and chain."""
-    fields = vars(error) | {"args": error.args}
-    for name, slot in _slots(type(error)).items():
-        try:
-            value = slot.__get__(error)
-        except AttributeError:
-            continue
-        # A built-in slot reads as None when it is unset, and setting it would change `str()`.
-        if value is not None or slot.__objclass__.__flags__ & _HEAP_TYPE:
-            fields[name] = value
-    return fields
-
-
-def _fill(error: _E, fields: dict[str, Any]) -> _E:
-    slots = _slots(type(error)) | {"args": vars(BaseException)["args"]}
-    for name, value in fields.items():
-        if name in slots:
-            slots[name].__set__(error, value)
-        else:
-            vars(error)[name] = value
-    return error
 
 
 def _blank_with_cause(kind: type[Exception], arguments: tuple[Any, ...]) -> TaskError:
@@ -579,8 +520,8 @@ def _blank_with_cause(kind: type[Exception], arguments: tuple[Any, ...]) -> Task
     if combined is None:
 
         def reduce(error: TaskError) -> tuple[Any, ...]:
-            arguments = (kind, _essential_arguments(error))
-            return _blank_with_cause, arguments, _fields(error), None, None, _fill
+            arguments = (kind, essential_arguments(error))
+            return _blank_with_cause, arguments, fields_of(error), None, None, fill
 
         def reduce_ex(error: TaskError, protocol: int) -> tuple[Any, ...]:
             return reduce(error)
@@ -590,4 +531,4 @@ def _blank_with_cause(kind: type[Exception], arguments: tuple[Any, ...]) -> Task
         if len(_combined_types) >= _COMBINED_TYPES_LIMIT:
             _combined_types.clear()
         _combined_types[kind] = combined
-    return _blank(combined, arguments)
+    return blank(combined, arguments)

@@ -16,19 +16,12 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from mesh import exceptions
+from mesh._error_parts import blank, essential_arguments, fields_of, fill
 from mesh._serialization.layout import Layout, loads
 from mesh._serialization.pickler import PROTOCOL
 from mesh._serialization.trip import Call
 from mesh._serialization.values import dump
-from mesh.exceptions import (
-    MeshSystemError,
-    TaskError,
-    UnserializableException,
-    _blank,
-    _essential_arguments,
-    _fields,
-    _fill,
-)
+from mesh.exceptions import MeshSystemError, TaskError, UnserializableException
 
 # Exceptions of one chain, and innermost frames of each, that travel as objects. The text of the
 # traceback still shows the rest.
@@ -105,8 +98,8 @@ def make_error(
         error._report = message
         return error
     if issubclass(cls, exceptions.ActorError):
-        fields = _fields(exceptions.ActorError(actor_id, message, actor_init_failed))
-        error = _fill(_blank(cls), fields)
+        fields = fields_of(exceptions.ActorError(actor_id, message, actor_init_failed))
+        error = fill(blank(cls), fields)
     elif issubclass(cls, exceptions.ObjectLostError):
         error = cls("")
     elif cls is exceptions.TaskCancelledError:
@@ -193,12 +186,12 @@ def _rehearse(value: Any) -> tuple[bytes, Sequence[Any], Any]:
 
 def _salvage(error: BaseException) -> Call:
     """Stand text in for whatever in an exception will not travel, bypassing its own pickling."""
-    arguments = _essential_arguments(error)
+    arguments = essential_arguments(error)
     if arguments:
         arguments = (arguments[0], [_salvage(member) for member in arguments[1]])
-    fields = {name: _or_text(field) for name, field in _fields(error).items()}
+    fields = {name: _or_text(field) for name, field in fields_of(error).items()}
     fields["args"] = arguments or tuple(map(_or_text, error.args))
-    return Call(_fill, Call(_blank, type(error), arguments), fields)
+    return Call(fill, Call(blank, type(error), arguments), fields)
 
 
 def _or_text(value: Any) -> Any:

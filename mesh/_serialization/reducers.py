@@ -13,9 +13,9 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
+from mesh._error_parts import blank, essential_arguments, fields_of, fill
 from mesh._serialization.classes import reduce_class
 from mesh._serialization.trip import Trip
-from mesh.exceptions import _blank, _essential_arguments, _fields, _fill
 
 Reducer = Callable[[Any, Trip], Any]
 
@@ -128,7 +128,7 @@ def _reduce_code(code: CodeType, trip: Trip) -> Any:
 
 def reduce_exception(error: BaseException, trip: Trip) -> Any:
     """pickle would call the constructor with `args`, which is seldom what the constructor takes."""
-    return _blank, (type(error), _essential_arguments(error)), _fields(error), None, None, _fill
+    return blank, (type(error), essential_arguments(error)), fields_of(error), None, None, fill
 
 
 def _reduce_forwarder(value: Any, trip: Trip) -> Any:
