@@ -4,6 +4,7 @@
 
 The server only serves: it publishes the model, and is stopped when the workers have finished. It
 remembers each worker's progress, so a worker that is started again goes on where it was.
+It needs numpy.
 """
 
 import os

@@ -4,7 +4,8 @@
     mesh serve run examples/serve_entities.yaml -d examples
     curl localhost:8000/entities --json '{"text": "Ada Lovelace met Charles Babbage in London."}'
 
-It needs torch and transformers, and downloads `dslim/bert-base-NER` (430 MB) from Hugging Face.
+It needs the `serve` extra, torch and transformers, and downloads `dslim/bert-base-NER` (430 MB)
+from Hugging Face.
 """
 
 import argparse

@@ -3,6 +3,7 @@
     python examples/train_digits.py
 
 The run goes on from its last checkpoint. The accuracy at the end is on digits that it never saw.
+It needs the `train` extra and scikit-learn.
 """
 
 import os

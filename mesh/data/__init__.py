@@ -1,6 +1,12 @@
 """Lazy data sets of Arrow blocks, streamed through the store. The API is Ray Data's."""
 
+# ruff: noqa: E402
+
 from typing import Any
+
+from mesh import _extras
+
+_extras.require("mesh.data", "data", "numpy")
 
 from mesh.data._files import read_binary_files, read_csv, read_json, read_parquet, read_text
 from mesh.data._plan import ActorPoolStrategy, TaskPoolStrategy

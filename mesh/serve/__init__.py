@@ -1,9 +1,15 @@
 """Model serving: deployments that call each other through handles, behind an HTTP proxy."""
 
+# ruff: noqa: E402
+
 import sys
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+from mesh import _extras
+
+_extras.require("mesh.serve", "serve", "pydantic")  # What HTTP needs is checked by the proxy.
 
 from mesh.serve._ingress import ingress
 from mesh.serve.api import (

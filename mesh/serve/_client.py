@@ -55,7 +55,7 @@ def start(proxy_location: Any = None, http_options: Any = None, logging_config: 
     in_force, failure = ask(controller.start.remote())
     if failure and found is None:
         close(controller)
-        raise OSError(f"{failure}. Choose another address with `http_options`.")
+        raise OSError(failure)
     given = {name: settings["http"][name] for name in http.model_fields_set - {"location"}}
     if differing := [name for name, value in given.items() if in_force["http"][name] != value]:
         _say(f"Serve is already running, and keeps its {', '.join(differing)}. Shut it down first.")

@@ -10,6 +10,7 @@ from contextvars import Context
 from time import monotonic
 from typing import Any
 
+from mesh import _extras
 from mesh.serve import _home, _logs
 from mesh.serve._limits import CONNECTIONS, POLL_S, STALLED_CLIENT_S, WEBSOCKET_MESSAGE_BYTES
 from mesh.serve._specs import DeploymentID
@@ -34,6 +35,7 @@ class Proxy:
     async def listen(self, controller: Any, version: Any, routes: dict[str, DeploymentID]) -> int:
         """Returns the port. A controller that has restarted calls this again."""
         if not self._port:
+            _extras.require("the HTTP proxy", "serve", "httptools", "starlette", "uvicorn")
             from mesh.serve._gateway import Gateway
 
             self._home = _home.adopt(controller)
@@ -85,7 +87,10 @@ def _bind(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
-        raise OSError(f"Serve cannot listen on {host}:{port}: {error.strerror}") from None
+        raise OSError(
+            f"Serve cannot listen on {host}:{port}: {error.strerror}. Choose another address with "
+            "`http_options`."
+        ) from None
 
 
 def _make_server(app: Any, options: dict[str, Any]) -> Any:

@@ -6,9 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import xgboost
-
-from mesh import _lowlevel
+from mesh import _extras, _lowlevel
 from mesh.train._backend import BackendConfig
 from mesh.train._checkpoint import Checkpoint
 from mesh.train._config import TRAIN_DATASET_KEY
@@ -16,6 +14,10 @@ from mesh.train._errors import refuse
 from mesh.train._loop import get_checkpoint, get_context, get_dataset_shard, report
 from mesh.train.context import TrainContext
 from mesh.train.data_parallel_trainer import DataParallelTrainer
+
+_extras.require("mesh.train.xgboost", "xgboost", "xgboost")
+
+import xgboost  # noqa: E402
 
 __all__ = ["RayTrainReportCallback", "XGBoostConfig", "XGBoostTrainer"]
 

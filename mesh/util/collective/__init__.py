@@ -1,5 +1,11 @@
 """Collective operations on numpy arrays and torch tensors, among actors or any other processes."""
 
+# ruff: noqa: E402
+
+from mesh import _extras
+
+_extras.require("mesh.util.collective", "data", "numpy")
+
 from mesh.util.collective.collective import (
     allgather,
     allreduce,
