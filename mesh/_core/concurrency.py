@@ -30,7 +30,6 @@ def serve_on_threads(executor: Executor, context: Context) -> None:
     """A group has its own threads, started on demand, so thread-local state stays in it."""
     groups: dict[str, tuple[queue.SimpleQueue[Execution], list[int]]] = {}
     finished: deque[str] = deque()
-    dispatching = threading.Lock()
 
     def work(calls: queue.SimpleQueue[Execution]) -> None:
         while True:
@@ -44,7 +43,7 @@ def serve_on_threads(executor: Executor, context: Context) -> None:
 
     def dispatch() -> None:
         """Runs in whichever thread has read the socket, or has made room."""
-        with dispatching:
+        with executor.lock:
             while (execution := executor.begin_next()) is not None:
                 while finished:
                     groups[finished.popleft()][1][0] += 1
@@ -85,7 +84,6 @@ class Loops:
         self._others: dict[str, asyncio.AbstractEventLoop] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._variables = contextvars.copy_context()
-        self._dispatching = threading.Lock()
 
     def serve(self, creation: Run) -> None:
         loop, inbox = self._loop, self._executor.inbox
@@ -105,7 +103,7 @@ class Loops:
     def _dispatch(self) -> None:
         """Runs in whichever thread has read the socket."""
         executor = self._executor
-        with self._dispatching:
+        with executor.lock:
             while (execution := executor.begin_next()) is not None:
                 group = execution.routine.options.group
                 if not group and threading.get_ident() == self._thread:
@@ -131,7 +129,8 @@ class Loops:
     def _start(self, loop: asyncio.AbstractEventLoop, execution: Execution) -> None:
         # Not the current context: that may be another call's, which is reading the socket.
         context = self._variables.copy()
-        self._tasks.add(loop.create_task(self._execute(loop, execution), context=context))
+        # Nor the loop's task factory: the user's may start the call at once, inside `_dispatch`.
+        self._tasks.add(asyncio.Task(self._execute(loop, execution), loop=loop, context=context))
 
     async def _execute(self, loop: asyncio.AbstractEventLoop, execution: Execution) -> None:
         executor, task, began_at = self._executor, asyncio.current_task(loop), perf_counter()

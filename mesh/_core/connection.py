@@ -55,12 +55,14 @@ class Connection:
         self.on_failure: list[Callable[[], None]] = []
         self.diagnose: Callable[[], str] = lambda: ""
         self.unasked = 0  # Results that were requested in advance since the last read.
-        self._encoder, self.sending = Encoder(), threading.RLock()
-        self._unsent: bytes | memoryview = b""
+        # One lock for both: a finalizer or signal handler could take two in either order.
+        self._encoder, self.sending = Encoder(), holds.lock
+        self._unsent = b""
         self._counts: list[int] = []
         self._chunks: list[bytes] = []
         self._needed = 0
         self._descriptor, self.ears = stream.fileno(), listen_to(stream)
+        self.can_watch = hasattr(self.ears, "register")
         self._sources: dict[int, Callable[[], None]] = {}
         self.undelivered: deque[Any] = deque()  # Any thread may add to it; the reader takes.
         self._reader: dict[int, int] = {}  # {0: thread} while one reads.
@@ -101,10 +103,9 @@ class Connection:
                         counts.extend(map(self.socket.send, (self._unsent,)))
                 except BlockingIOError:  # For a moment, while an event loop starts to watch it.
                     continue
-                self._unsent = (
-                    b"" if counts[0] == len(self._unsent) else memoryview(self._unsent)[counts[0] :]
-                )
-                del counts[0]
+                if counts:  # Or a signal handler has sent something, and finished this first.
+                    self._unsent = self._unsent[counts[0] :]
+                    del counts[0]
         except OSError as error:
             if error.errno is None:  # From a signal handler of the user's.
                 raise
@@ -187,8 +188,8 @@ class Connection:
         self.ears.register(descriptor, select.EPOLLIN | (select.EPOLLET if edge else 0))
 
     def unwatch(self, descriptor: int) -> None:
-        del self._sources[descriptor]
-        with contextlib.suppress(ValueError):  # The session has closed.
+        self._sources.pop(descriptor, None)
+        with contextlib.suppress(ValueError, FileNotFoundError):  # Closed, or done already.
             self.ears.unregister(descriptor)
 
     def _receive(self) -> None:
@@ -224,8 +225,11 @@ class Connection:
                 elif (on_readable := self._sources.get(descriptor)) is not None:
                     on_readable()
         self.unasked, handlers = 0, self.handlers
-        while undelivered:
-            message = undelivered.popleft()
+        while True:  # Signals are handled at calls and at the loop's end, so these leave no gap.
+            if not undelivered:
+                break
+            message = undelivered[0]
+            del undelivered[0]
             try:
                 if (handler := handlers.get(type(message))) is not None:
                     handler(message)

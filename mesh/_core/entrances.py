@@ -26,11 +26,14 @@ TRACES_A_MESSAGE = 512
 class Entrance:
     def __init__(self, id_: bytes, end: Any, running: dict[bytes, "Entrance"]) -> None:
         self.id, self.end, self._running = id_, end, running
+        self.barred = False
         self._options: dict[int, bytes] = {}
         self.read_bytes = 0  # Counted before each read, so that a racing `Knock` misses nothing.
 
     def take(self) -> Run | None:
         """Reading the whole of a call starts it. None if the caller has taken it back."""
+        if self.barred:
+            return None
         self.read_bytes += LEAST_CALL_BYTES
         try:
             frame = self.end.read(LEAST_CALL_BYTES)
@@ -93,6 +96,11 @@ class Entrances:
         if shortcut in self._entered and (entrance := self._table.get(shortcut)) is not None:
             arrive = self._connection.undelivered.append
             self._connection.watch(entrance.end.descriptor, lambda: arrive(Knock(entrance)), True)
+
+    def bar(self) -> None:
+        """No more calls come in, even if this process becomes another actor."""
+        for entrance in list(self._table.values()):
+            entrance.barred = True
 
     def finish(self, submit: Submit, done: Done) -> None:
         task, _, status, values, elapsed_s, started_at, pid = done

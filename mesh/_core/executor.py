@@ -46,6 +46,7 @@ class Executor:
     ) -> None:
         self._connection, self._background, self._context = connection, background, context
         self.invoking, self.inbox, self._interrupts = invoking, inbox, interrupts
+        self.lock = connection.sending  # For `begin_next`.
         self.instance: Any = None
         self.exit: SystemExit | None = None  # From user code, on whichever thread.
         self._last: Done | None = None
@@ -55,7 +56,8 @@ class Executor:
         self._shortcuts, self._pid = shortcuts, os.getpid()
         self.entrances = Entrances(connection, ActorEnd)
         connection.handlers |= {Run: inbox.add, Knock: inbox.add}
-        background.on_gift(Expect, 2, self.entrances.on_expect, self.entrances.tend)
+        if connection.can_watch:  # If not, a caller finds its shortcut closed.
+            background.on_gift(Expect, 2, self.entrances.on_expect, self.entrances.tend)
         background.handlers |= {
             Abort: self._on_abort,
             Consumed: self._on_consumed,
@@ -230,6 +232,7 @@ class Executor:
     def close(self, _: object = None) -> None:
         if not self.inbox.closed:
             self.inbox.closed = True
+            self.entrances.bar()
             self._connection.nudge()
             if self.inbox.on_arrival is not None:
                 self.inbox.on_arrival()

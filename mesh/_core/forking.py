@@ -16,10 +16,16 @@ _disowned: list[object] = []
 def watch_for_forks() -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
-            before=functools.partial(_tell_store, "before_fork"),
+            before=_before,
             after_in_parent=functools.partial(_tell_store, "after_fork_in_parent"),
             after_in_child=_in_child,
         )
+
+
+def _before() -> None:
+    if (session := state.session) is not None:
+        session.shortcuts.publish_all()  # The child may use any ref that it inherits.
+    _tell_store("before_fork")
 
 
 def _tell_store(event: str) -> None:

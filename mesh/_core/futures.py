@@ -42,7 +42,7 @@ class Futures:
         self._connection.check()
         # A descriptor of its own, since the session may close while the loop is not running.
         twin = twin_of(self._connection.ears)
-        weakref.finalize(loop, twin.close)
+        weakref.finalize(loop, twin.close).atexit = False
         try:
             loop.add_reader(twin.fileno(), self._on_readable, weakref.ref(loop), twin)
         except NotImplementedError:  # Windows's default loop.

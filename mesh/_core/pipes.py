@@ -1,6 +1,7 @@
 """The descriptors at the two ends of a shortcut. Linux only. They close with their last user."""
 
 import contextlib
+import io
 import os
 import select
 import socket
@@ -29,30 +30,36 @@ class _End:
 
 
 class CallerEnd(_End):
+    """`write` gives None if the pipe is full. Once closed, this touches no descriptor."""
+
     def __init__(self, descriptors: Sequence[int]) -> None:
         super().__init__(descriptors)
         self.descriptor = self._answers.fileno()
-        self.write = partial(os.write, descriptors[1])
-        self.receive = self._answers.recv
+        self._in = io.FileIO(descriptors[0], "r", closefd=False)
+        self._out = io.FileIO(descriptors[1], "w", closefd=False)
+        self.write, self.receive = self._out.write, self._answers.recv
+        self._unread: list[bytes | None] = []
 
     def grow(self) -> bool:
         import fcntl
 
-        with contextlib.suppress(OSError):  # The user's pipes have reached their quota.
-            if fcntl.fcntl(self._reader, fcntl.F_GETPIPE_SZ) < _LARGEST_PIPE_BYTES:
-                return bool(fcntl.fcntl(self._reader, fcntl.F_SETPIPE_SZ, _LARGEST_PIPE_BYTES))
+        with contextlib.suppress(OSError, ValueError):  # The user's pipes have a quota.
+            if fcntl.fcntl(self._in, fcntl.F_GETPIPE_SZ) < _LARGEST_PIPE_BYTES:
+                return bool(fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, _LARGEST_PIPE_BYTES))
         return False
 
-    def cut(self) -> tuple[int, bytes]:
-        """Gives the number of bytes that the actor had not read, and its last answers."""
-        unread, answers = 0, []
-        with contextlib.suppress(BlockingIOError):
-            unread = len(os.read(self._reader, _LARGEST_PIPE_BYTES))
-        with contextlib.suppress(OSError):
+    def cut(self, answers: list[bytes]) -> int:
+        """Adds the last answers, and counts the bytes that the actor had not read. Repeatable."""
+        with contextlib.suppress(OSError, ValueError):
+            self._unread.extend(map(self._in.read, (_LARGEST_PIPE_BYTES,)))
             self._answers.shutdown(socket.SHUT_RD)  # From now on the actor's writes fail.
-            while data := self.receive(READ_BYTES):
-                answers.append(data)
-        return unread, b"".join(answers)
+            answers.extend(iter(partial(self.receive, READ_BYTES), b""))
+        return sum(len(data) for data in self._unread if data)
+
+    def close(self) -> None:
+        self._in.close()
+        self._out.close()
+        super().close()
 
 
 class ActorEnd(_End):

@@ -134,20 +134,23 @@ class Results:
     ) -> bool:
         """Waits for `count` of the objects; with None, for all or the first error."""
         asked, values = self.asked, self.values
-        with self._lock:
-            pending = set(ids).difference(values)
-            if not fetch:
-                pending = pending.difference(self.elsewhere)
-            left = len(pending) if count is None else count - (len(ids) - len(pending))
-            if count is None and len(pending) < len(ids) and self._has_error(ids):
-                return True
-            unasked = pending.difference(asked)
-            watches = self._watches(ids, unasked, fetch) if unasked else []
-            if fetch or unasked:
-                asked.update(dict.fromkeys(pending if fetch else unasked, fetch))
-            listener = _Listener(pending, left, fetch, count is None)
-            self._listeners.append(listener)
+        watches, listener = list[Watch](), None
         try:
+            with self._lock:
+                known, pending = len(values), set(ids).difference(values)
+                if not fetch:
+                    pending = pending.difference(self.elsewhere)
+                left = len(pending) if count is None else count - (len(ids) - len(pending))
+                if count is None and len(pending) < len(ids) and self._has_error(ids):
+                    return True
+                unasked = pending.difference(asked)
+                watches = self._watches(ids, unasked, fetch) if unasked else []
+                if fetch or unasked:
+                    asked.update(dict.fromkeys(pending if fetch else unasked, fetch))
+                listener = _Listener(pending, left, fetch, count is None)
+                self._listeners.append(listener)
+                if len(values) != known:  # A signal handler has been reading meanwhile.
+                    watches = self._catch_up(pending, watches)
             return self._sit_out(listener, watches, deadline, lend)
         except BaseException:
             if watches and self._connection.failure is None:  # They may not have gone.
@@ -155,7 +158,15 @@ class Results:
             raise
         finally:
             with self._lock:
-                self._listeners.remove(listener)
+                if listener in self._listeners:
+                    self._listeners.remove(listener)
+
+    def _catch_up(self, pending: set[bytes], watches: list[Watch]) -> list[Watch]:
+        arrived = pending.intersection(self.values)
+        for object_id in arrived:
+            self.asked[object_id] = True
+            self._on_ready(Ready(object_id, self.values[object_id]))
+        return [Watch(tuple(set(each.objects) - arrived), each.fetch) for each in watches]
 
     def first_ready(self, ids: Sequence[bytes], count: int, fetch: bool) -> list[int]:
         """The positions of the first `count` objects that are known to be ready."""

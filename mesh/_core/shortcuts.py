@@ -2,9 +2,12 @@
 
 A call that takes one makes a *private* object, which the node has not heard of. Its entry in
 `Holds.private` is its shortcut, and then its value. It is published before its id leaves.
-All changes are made under the connection's lock for sending, so no message gets in between.
+
+All changes are made under the lock for sending, so no message gets in between. Ctrl-C may end any
+step, which is then done again.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +32,7 @@ from mesh._wire.shortcuts import (
 )
 from mesh._wire.tasks import CALL, Cancel, Options, Submit
 from mesh._wire.values import INLINE, Value
+from mesh.exceptions import MeshError
 
 # Plain calls in a row that earn a shortcut. The number doubles while shortcuts do not pay.
 LEAST_STREAK, MOST_STREAK = 32, 8192
@@ -37,13 +41,17 @@ STALLED_ROUNDS, IDLE_ROUNDS = 3, 50
 READ_EVERY = 64  # Calls, after which a caller that only submits makes room for more answers.
 OPTIONS_KEPT = 1024  # On one shortcut. Then it is handed over.
 
+_WRITTEN = (None, 0)
 _ONE_READ = (READ_BYTES,)
 
 
 class Shortcut:
     def __init__(self, ask: AskShortcut, end: Any) -> None:
         self.id, self.actor, self.end = ask.shortcut, ask.actor, end
-        self.unanswered: dict[bytes, tuple[Submit, int]] = {}  # With bytes written, in order.
+        self.unanswered: dict[
+            bytes, tuple[Submit, int | None]
+        ] = {}  # With bytes written, in order.
+        self.closing = False
         self.options: dict[bytes, int] = {}
         self.chunks: list[bytes] = []
         self.calls = self.rounds = 0
@@ -74,7 +82,7 @@ class Shortcuts:
         shortcut = self.open.get(actor)
         if shortcut is None:
             self._count(actor, submit, plain)
-        elif not plain or not self._write(shortcut, submit):
+        elif not plain or shortcut.closing or not self._write(shortcut, submit):
             self.hand_over(shortcut)
         else:
             return True
@@ -94,7 +102,7 @@ class Shortcuts:
         ask, connection = granted.ask, self._connection
         with connection.sending:
             if not descriptors:
-                connection.send(Handover(ask.shortcut, ()))
+                connection.send(Handover(ask.shortcut))
                 return
             shortcut = self.open[ask.actor] = Shortcut(ask, self._make_end(descriptors))
             connection.watch(shortcut.end.descriptor, lambda: self._receive(shortcut))
@@ -115,8 +123,11 @@ class Shortcuts:
             # One C call writes and records, so that Ctrl-C cannot come in between.
             written = zip((submit,), map(shortcut.end.write, (frame,)))  # noqa: B905
             shortcut.unanswered.update(zip((task,), written))  # noqa: B905
-        except (BlockingIOError, ValueError):  # It is full; or a finalizer has just handed over.
+        except ValueError:  # A signal handler or a finalizer has just handed over.
             del self._private[task]
+            return False
+        if shortcut.unanswered.get(task, _WRITTEN)[1] is None:
+            del shortcut.unanswered[task], self._private[task]
             return shortcut.end.grow() and self._write(shortcut, submit)
         if options:
             known[options] = number
@@ -125,14 +136,14 @@ class Shortcuts:
 
     def _receive(self, shortcut: Shortcut) -> None:
         with self._connection.sending:
-            if self.open.get(shortcut.actor) is not shortcut:
-                return
             chunks = shortcut.chunks
             try:
                 chunks.extend(map(shortcut.end.receive, _ONE_READ))
             except BlockingIOError:
                 return
-            except ConnectionError:
+            except OSError as error:
+                if error.errno is None:  # From a signal handler of the user's.
+                    raise
                 chunks.append(b"")
             if chunks[-1]:
                 self._deliver(shortcut)
@@ -140,91 +151,92 @@ class Shortcuts:
                 self.hand_over(shortcut)
 
     def _deliver(self, shortcut: Shortcut) -> None:
-        """It may be interrupted, and run again."""
         data, at, private = b"".join(shortcut.chunks), 0, self._private
-        arrive, unanswered = self._connection.undelivered.append, shortcut.unanswered
-        with self._holds.lock:
-            while (start := at + ANSWER_HEADER.size) <= len(data):
-                size, task = ANSWER_HEADER.unpack_from(data, at)
-                if start + size > len(data):
-                    break
-                at = start + size
-                if task in private:  # Or else its ref has been dropped.
-                    private[task] = value = make(Value, (INLINE, data[start:at], 0, ()))
-                    arrive(make(Ready, (task, value)))
-                unanswered.pop(task, None)
+        arrive = self._connection.undelivered.append
+        while (start := at + ANSWER_HEADER.size) <= len(data):
+            size, task = ANSWER_HEADER.unpack_from(data, at)
+            if start + size > len(data):
+                break
+            at = start + size
+            if task in private:  # Or else its ref has been dropped.
+                private[task] = value = make(Value, (INLINE, data[start:at], 0, ()))
+                arrive(make(Ready, (task, value)))
+            shortcut.unanswered.pop(task, None)
         shortcut.chunks = [data[at:]] if at < len(data) else []
 
     def _on_diverted(self, diverted: Diverted) -> None:
         with self._connection.sending:
-            shortcut = self.open.get(diverted.actor)
-            if shortcut is not None and diverted.task in shortcut.unanswered:
-                del shortcut.unanswered[diverted.task]
-                self._make_known(diverted.task)
+            self._make_known(diverted.task)
+            if (shortcut := self.open.get(diverted.actor)) is not None:
+                shortcut.unanswered.pop(diverted.task, None)
 
-    def _make_known(self, task: bytes) -> bool:
-        """The node holds it for this process. Returns whether there is still a ref to it."""
-        with self._holds.lock:
-            if self._private.pop(task, None) is not None:
-                return True
-        self._holds.changes.append(task)
-        self._holds.wake()
-        return False
+    def _make_known(self, task: bytes) -> None:
+        """The node now holds it for this process, whether or not a ref to it is left."""
+        self._private.pop(task, None)
+        if task not in self._holds.counts:
+            self._holds.changes.append(task)
+            self._holds.wake()
 
     def _on_sever(self, sever: Sever) -> None:
-        with self._connection.sending:
-            if (shortcut := self.open.get(sever.actor)) and shortcut.id == sever.shortcut:
-                self.hand_over(shortcut)
+        if (shortcut := self.open.get(sever.actor)) and shortcut.id == sever.shortcut:
+            self.hand_over(shortcut)
 
     def hand_over(self, shortcut: Shortcut) -> None:
-        connection = self._connection
+        connection, started, unstarted = self._connection, list[Submit](), list[Submit]()
         with connection.sending:
             if self.open.get(shortcut.actor) is not shortcut:
                 return
-            del self.open[shortcut.actor]
+            shortcut.closing = True
             connection.unwatch(shortcut.end.descriptor)
-            unread, answers = shortcut.end.cut()
-            shortcut.end.close()
-            shortcut.chunks.append(answers)
+            unread = shortcut.end.cut(shortcut.chunks)
             self._deliver(shortcut)
-            started: list[Submit] = []
-            unstarted: list[Submit] = []
-            for submit, size in reversed(shortcut.unanswered.values()):
-                watched = submit._replace(watch=self._make_known(submit.task))
-                (unstarted if unread > 0 else started).append(watched)
-                unread -= size
-            connection.send(Handover(shortcut.id, tuple(started[::-1])), *unstarted[::-1])
+            pending = list(shortcut.unanswered.values())
+            for submit, size in reversed(pending):
+                (unstarted if unread > 0 or size is None else started).append(submit)
+                unread -= size or 0
+            connection.send(Handover(shortcut.id, tuple(started[::-1]), tuple(unstarted[::-1])))
+            for submit, _ in pending:
+                self._make_known(submit.task)
+            self.open.pop(shortcut.actor, None)
+            shortcut.end.close()
             if (streak := self._streaks.get(shortcut.actor)) and shortcut.calls >= streak[1]:
                 streak[1] = LEAST_STREAK
         if connection.undelivered:
             connection.nudge()
 
     def publish(self, object_id: bytes) -> None:
+        if self._connection.failure is not None:  # Its id is still of use, for instance in a log.
+            return
         with self._connection.sending:
             if type(shortcut := self._private.get(object_id)) is Shortcut:
                 self.hand_over(shortcut)
-            if (value := self._private.pop(object_id, None)) is not None:
+            if type(value := self._private.pop(object_id, None)) is Value:
                 self._connection.send(Put(object_id, value))
+
+    def publish_all(self) -> None:
+        with contextlib.suppress(MeshError):
+            for object_id in list(self._private):
+                self.publish(object_id)
 
     def cancel_children(self, parent: bytes, force: bool) -> None:
         with self._connection.sending:
             for shortcut in list(self.open.values()):
-                calls = shortcut.unanswered.items()
-                if children := [task for task, (call, _) in calls if call.parent == parent]:
+                calls = shortcut.unanswered.values()
+                if children := [call.task for call, _ in calls if call.parent == parent]:
                     self.hand_over(shortcut)
                     self._connection.send(*(Cancel(child, force, True) for child in children))
 
     def tend(self) -> bool:
         """Call it about ten times a second, until it returns False."""
-        self._connection.poll()
-        with self._connection.sending:
+        with self._connection.sending:  # First, so that its holder never waits for this reader.
+            self._connection.poll()
             for shortcut in list(self.open.values()):
                 oldest = next(iter(shortcut.unanswered), None)
                 progress = oldest or shortcut.calls
                 shortcut.rounds = shortcut.rounds + 1 if progress == shortcut.progress else 0
                 shortcut.progress = progress
-                dropped = shortcut.actor not in self._holds.counts
-                if dropped or shortcut.rounds >= (STALLED_ROUNDS if oldest else IDLE_ROUNDS):
+                is_over = shortcut.closing or shortcut.actor not in self._holds.counts
+                if is_over or shortcut.rounds >= (STALLED_ROUNDS if oldest else IDLE_ROUNDS):
                     self.hand_over(shortcut)
         return bool(self.open)
 

@@ -56,6 +56,7 @@ class Submitter:
         self._packing, self._context = packing, context
         self.new_id = ids.minter(context.session)
         self.shortcuts = Shortcuts(connection, holds, self.new_id, CallerEnd)
+        self._may_take_shortcuts = connection.can_watch
         self.refusal = ""
 
     def put(self, value: Any, what: str = "the value") -> ObjectRef[Any]:
@@ -93,17 +94,20 @@ class Submitter:
 
     def _call(self, template: Template, submit: Submit) -> None:
         """A driver's or an actor's, which may take a shortcut."""
-        connection = self._connection
+        connection, context, asked = self._connection, self._context, self._results.asked
         plain = template.plain and not (submit.dependencies or submit.refs)
-        if submit.parent and (parent := self._context.current()) and parent.fault:
+        if not (context.is_driver or context.creation) or not self._may_take_shortcuts:
+            plain = False
+        elif submit.parent and (parent := context.current()) and parent.fault:
             plain = False  # The node must know of it, to cancel it too.
+        asked[submit.task] = False  # By a shortcut, its answer comes unasked.
         with connection.sending:
             if not self.shortcuts.take(template.actor, submit, plain):
+                if not submit.watch:
+                    del asked[submit.task]
                 connection.send(submit)
                 return
-            if not submit.watch:  # Its answer comes unasked all the same.
-                self._results.asked[submit.task] = False
-                connection.unasked += 1
+        connection.unasked += not submit.watch
         if connection.unasked >= READ_EVERY:
             connection.poll()
 

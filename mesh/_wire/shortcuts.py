@@ -83,8 +83,11 @@ class Sever(NamedTuple):
 
 @message(16)
 class Handover(NamedTuple):
+    """It may be repeated, if its sender was interrupted."""
+
     shortcut: bytes
-    started: tuple[Submit, ...]
+    started: tuple[Submit, ...] = ()
+    unstarted: tuple[Submit, ...] = ()
 
 
 @message(17)

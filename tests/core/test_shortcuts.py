@@ -1,10 +1,12 @@
 """Calls that bypass the node mean what any other call does."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -19,6 +21,7 @@ from mesh.exceptions import (
     GetTimeoutError,
     TaskCancelledError,
 )
+from tests.core.helpers import script
 from tests.support import until
 
 pytestmark = pytest.mark.usefixtures("runtime")
@@ -309,3 +312,60 @@ def test_many_threads_share_one_shortcut():
     for thread in threads:
         thread.join()
     assert results == {name: [(name, at) for at in range(300)] for name in range(6)}
+
+
+def test_a_forked_child_and_a_closed_session_can_use_a_private_ref():
+    code = """
+        import os, mesh
+        from tests.core.test_shortcuts import Log, heat
+        mesh.init("local")
+        log = heat(Log.remote())
+        mesh.get(inherited := log.echo.remote("from the parent"))
+        if not (child := os.fork()):
+            os._exit(mesh.get(inherited) != "from the parent")
+        assert os.waitpid(child, 0)[1] == 0
+        mesh.get(last := heat(log).echo.remote(1))
+        mesh.shutdown()
+        assert len(last.hex()) == 48
+    """
+    done = script(code, cwd=Path(__file__).parents[2])
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("step", ["_deliver", "_make_known"])
+def test_ctrl_c_during_a_handover_loses_no_call(tmp_path, monkeypatch, step):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    log = heat(Log.remote())
+    log.do.remote("hold", tmp_path / "go")
+    await_file(tmp_path / "go.began")
+    with state.session.connection.sending:  # Keeps the background thread from handing over first.
+        refs = [log.add.remote(number) for number in range(20)]
+        monkeypatch.setattr(state.session.shortcuts, step, interrupt)
+        with contextlib.suppress(KeyboardInterrupt):
+            state.session.shortcuts.hand_over_all()
+        monkeypatch.undo()
+    (tmp_path / "go").touch()
+    assert mesh.get([*refs, log.add.remote("last")]) == list(range(1, 22))
+
+
+def test_a_timeout_does_not_run_while_its_call_waits_for_room(tmp_path):
+    @mesh.remote(num_cpus=0, max_concurrency=2)
+    class Narrow:
+        async def echo(self, value):
+            return value
+
+        async def nap(self):
+            (tmp_path / "began").touch()
+            await asyncio.sleep(2)
+
+    @mesh.remote
+    def timed(narrow):
+        await_file(tmp_path / "began")
+        return mesh.get(narrow.echo.options(timeout_s=0.8).remote("in time"))
+
+    answer = timed.remote(narrow := Narrow.remote())
+    naps = [heat(narrow).nap.remote(), narrow.nap.remote()]
+    assert mesh.get([answer, *naps])[0] == "in time"

@@ -26,7 +26,7 @@ class CallerEnd:
         pipes = self._pipes
         if len(pipes.calls) + len(frame) > pipes.capacity:
             pipes.seen["pipe full"] += 1
-            raise BlockingIOError
+            return None
         pipes.calls += frame
         pipes.notify(pipes.caller, pipes.actor)
         return len(frame)
@@ -45,12 +45,13 @@ class CallerEnd:
             pipes.notify(pipes.caller, pipes.caller)
         return data
 
-    def cut(self):
+    def cut(self, answers):
         pipes = self._pipes
         unread, pipes.shut = len(pipes.calls), True
         pipes.calls.clear()
         pipes.seen["handed over unstarted" if unread else "handed over"] += 1
-        return unread, bytes(pipes.answers)
+        answers.append(bytes(pipes.answers))
+        return unread
 
     def close(self):
         assert self._pipes.shut

@@ -3,7 +3,6 @@
 Its threads are generators. One yields a number of seconds to sleep, or a condition to wait for.
 """
 
-import contextlib
 import hashlib
 import itertools
 from collections import deque
@@ -49,7 +48,7 @@ class Process(Party):
         self.results = Results(self, self.holds, SimpleNamespace(sole=None))
         self._answers, self._numbers = {}, itertools.count(1)
         self._threads, self._flush_is_due = {}, False
-        self.sending, self.undelivered, self._sources = contextlib.nullcontext(), deque(), {}
+        self.sending, self.undelivered, self._sources = self.holds.lock, deque(), {}
         self.shortcuts = Shortcuts(self, self.holds, lambda: self.new_id(), CallerEnd)
         self.holds.wake, self._chores = self._flush_soon, set()
         node.processes[self] = None
@@ -80,7 +79,7 @@ class Process(Party):
         pipes.notify(self, self)
 
     def unwatch(self, pipes):
-        del self._sources[pipes]
+        self._sources.pop(pipes, None)
 
     def on_readable(self, pipes):
         if pipes in self._sources:

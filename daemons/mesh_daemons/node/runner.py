@@ -220,7 +220,8 @@ class Runner:
         now, deadlines = self._post.now, {}
         for worker in list(self._workers.by_session.values()):
             attempts = list(worker.attempts.values())
-            if worker.shortcuts:  # They may be waiting behind calls that the node cannot see.
+            if worker.shortcuts or (attempts and attempts[0].plan.options.concurrency):
+                # They may be waiting behind calls that came by a shortcut.
                 del attempts[self._workers.has_started(worker) :]
                 worker.since = worker.since if attempts else now
             for attempt in attempts:

@@ -79,21 +79,26 @@ class Shortcuts:
         self._runner.on_done(worker, done)
 
     def on_handover(self, _: bytes, handover: Handover) -> None:
-        shortcut = self.table[handover.shortcut]
+        if (shortcut := self.table.get(handover.shortcut)) is None:
+            return
         for submit in handover.started:
             if submit.task not in self._objects.records:  # Or else it has been diverted.
                 self._adopt(shortcut, submit)
+        for submit in handover.unstarted:
+            self._tasks.submit(submit, self._plans[submit.options])
+            self._give(shortcut.caller, submit.task)
         self._close(handover.shortcut)
 
     def _adopt(self, shortcut: Shortcut, submit: Submit) -> None:
-        caller, host = shortcut
-        self._tasks.adopt(submit, self._plans[submit.options], host)
-        if not self._lives(caller):
-            self._objects.release((submit.task,))
-            return
-        caller.holds[submit.task] = None
-        if submit.watch:
-            self._objects.wait(submit.task, caller.on_known)
+        self._tasks.adopt(submit, self._plans[submit.options], shortcut.host)
+        self._give(shortcut.caller, submit.task)
+
+    def _give(self, caller: Session, result: bytes) -> None:
+        if self._lives(caller):
+            caller.holds[result] = None
+            self._objects.wait(result, caller.on_known)
+        else:
+            self._objects.release((result,))
 
     def on_bypassed(self, _: bytes, bypassed: Bypassed) -> None:
         on_finished, me = self._tasks.history.on_finished, self._post.me
