@@ -6,6 +6,7 @@ its condition holds, or hands over the reading on leaving.
 
 Ctrl-C can arrive between any two bytecodes, and must not lose bytes. So what `send` and `recv`
 return is stored by the C call that makes them (`extend(map(...))`), and the next use finishes up.
+That use may be a signal handler's, so the lists change in place, and are checked after calls.
 """
 
 import contextlib
@@ -57,10 +58,10 @@ class Connection:
         self.unasked = 0  # Results that were requested in advance since the last read.
         # One lock for both: a finalizer or signal handler could take two in either order.
         self._encoder, self.sending = Encoder(), holds.lock
-        self._unsent = b""
+        self._unsent: list[bytes] = []  # One at most.
         self._counts: list[int] = []
         self._chunks: list[bytes] = []
-        self._needed = 0
+        self._needed = self._splits = 0
         self._descriptor, self.ears = stream.fileno(), listen_to(stream)
         self.can_watch = hasattr(self.ears, "register")
         self._sources: dict[int, Callable[[], None]] = {}
@@ -73,18 +74,16 @@ class Connection:
     def send(self, *messages: Any) -> None:
         """Returns once the kernel has them, with any holds and releases that were due."""
         with self.sending:
-            if self._unsent:
-                self._write()
             if not self._holds.changes:
-                self._unsent = self._framed(messages)
-            else:
-                holds, releases = self._holds.drain()
-                try:
-                    self._unsent = self._framed((*holds, *messages, *releases))
-                except BaseException:  # The next send writes those that were due.
-                    self._unsent = self._unsent or self._framed((*holds, *releases))
-                    raise
-            self._write()
+                self._write(self._framed(messages))
+                return
+            holds, releases = self._holds.drain()
+            try:
+                data = self._framed((*holds, *messages, *releases))
+            except BaseException:
+                self._write(self._framed((*holds, *releases)))
+                raise
+            self._write(data)
 
     def _framed(self, messages: Sequence[Any]) -> bytes:
         if 0 < len(messages) < 4 and len(batch := self._encoder.encode(messages)) < BATCH_BYTES:
@@ -94,22 +93,28 @@ class Connection:
             raise ValueError(f"A message of {size:,} bytes is over the limit of {FRAME_BYTES:,}.")
         return b"".join(map(framed, batches))
 
-    def _write(self) -> None:
-        counts = self._counts
+    def _write(self, data: bytes) -> None:
+        unsent, counts = self._unsent, self._counts
+        if unsent:
+            unsent[0] += data
+        elif data:
+            unsent += (data,)
         try:
-            while self._unsent:
+            while unsent:
                 try:
                     if not counts:
-                        counts.extend(map(self.socket.send, (self._unsent,)))
+                        counts.extend(map(self.socket.send, unsent))
                 except BlockingIOError:  # For a moment, while an event loop starts to watch it.
                     continue
-                if counts:  # Or a signal handler has sent something, and finished this first.
-                    self._unsent = self._unsent[counts[0] :]
+                if counts:
+                    unsent[0] = unsent[0][counts[0] :]
                     del counts[0]
+                    if not unsent[0]:
+                        del unsent[0]
         except OSError as error:
             if error.errno is None:  # From a signal handler of the user's.
                 raise
-            self._unsent = b""
+            unsent.clear()
             with contextlib.suppress(Exception):  # The node's last words say more.
                 self.wait(lambda: False, monotonic() + 1)
             self.fail("")
@@ -202,17 +207,18 @@ class Connection:
             if isinstance(error, OSError) and error.errno is None:
                 raise
             chunks.append(b"")
-        if chunks[-1]:
-            self._split()
-        else:
+        if chunks and not chunks[-1]:
             self.fail("")
+        else:
+            self._split()
 
     def _split(self) -> None:
-        chunks = self._chunks
+        chunks, splits = self._chunks, self._splits
         if not self._needed or sum(map(len, chunks)) >= self._needed:
             messages, rest, needed = split_frames(b"".join(chunks), True)
-            self._chunks, self._needed = [rest] if rest else [], needed
-            self.undelivered += messages
+            if splits == self._splits:
+                chunks[:], self._needed, self._splits = [rest] if rest else (), needed, splits + 1
+                self.undelivered += messages
 
     def _read(self, timeout_s: float | None) -> None:
         undelivered = self.undelivered

@@ -46,7 +46,9 @@ class Holds:
         emptied: list[bytes] = []
         with self.lock:
             self.drains += 1
-            while changes:
+            while True:  # A signal handler that drains them too runs only at the loop's end.
+                if not changes:
+                    break
                 change = changes.popleft()
                 if isinstance(change, tuple):
                     counts[change[0]] = count = counts.get(change[0], 0) + 1

@@ -54,7 +54,7 @@ class Shortcut:
         self.closing = False
         self.options: dict[bytes, int] = {}
         self.chunks: list[bytes] = []
-        self.calls = self.rounds = 0
+        self.calls = self.rounds = self.deliveries = 0
         self.progress: object = None
 
 
@@ -145,12 +145,13 @@ class Shortcuts:
                 if error.errno is None:  # From a signal handler of the user's.
                     raise
                 chunks.append(b"")
-            if chunks[-1]:
-                self._deliver(shortcut)
-            else:
+            if chunks and not chunks[-1]:
                 self.hand_over(shortcut)
+            else:
+                self._deliver(shortcut)
 
     def _deliver(self, shortcut: Shortcut) -> None:
+        deliveries = shortcut.deliveries
         data, at, private = b"".join(shortcut.chunks), 0, self._private
         arrive = self._connection.undelivered.append
         while (start := at + ANSWER_HEADER.size) <= len(data):
@@ -162,7 +163,9 @@ class Shortcuts:
                 private[task] = value = make(Value, (INLINE, data[start:at], 0, ()))
                 arrive(make(Ready, (task, value)))
             shortcut.unanswered.pop(task, None)
-        shortcut.chunks = [data[at:]] if at < len(data) else []
+        rest = data[at:]
+        if deliveries == shortcut.deliveries:  # Or a signal handler has done all this, and more.
+            shortcut.chunks[:], shortcut.deliveries = [rest] if rest else (), deliveries + 1
 
     def _on_diverted(self, diverted: Diverted) -> None:
         with self._connection.sending:

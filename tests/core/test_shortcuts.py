@@ -369,3 +369,27 @@ def test_a_timeout_does_not_run_while_its_call_waits_for_room(tmp_path):
     answer = timed.remote(narrow := Narrow.remote())
     naps = [heat(narrow).nap.remote(), narrow.nap.remote()]
     assert mesh.get([answer, *naps])[0] == "in time"
+
+
+@pytest.mark.parametrize("streak", [32, 10**9], ids=["by shortcuts", "through the node"])
+def test_a_signal_handler_may_call_and_wait_at_any_moment(streak):
+    code = f"""
+        import signal, mesh, mesh._core.shortcuts
+        from tests.core.test_shortcuts import Log
+        mesh._core.shortcuts.LEAST_STREAK = {streak}
+        mesh.init("local")
+        ours, handlers, handled = Log.remote(), Log.remote(), []
+
+        def handle(*_):
+            handled.append(mesh.get(handlers.echo.remote(len(handled))))
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+
+        signal.signal(signal.SIGALRM, handle)
+        handle()
+        while len(handled) < 400:
+            assert mesh.get([ours.echo.remote(n) for n in range(200)]) == list(range(200))
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        assert handled == list(range(len(handled)))
+    """
+    done = script(code, cwd=Path(__file__).parents[2])
+    assert done.returncode == 0, done.stderr
