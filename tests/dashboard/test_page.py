@@ -153,7 +153,7 @@ def test_nodes_and_stores_show_their_use(page, two_nodes):
     expect(page.get_by_role("tooltip")).to_contain_text("Machines")
 
 
-def test_the_timeline_opens_a_task_and_saves_a_trace(page, two_nodes):
+def test_the_timeline_zooms_opens_a_task_and_saves_a_trace(page, two_nodes):
     @mesh.remote(**FAR)
     def nap():
         time.sleep(0.3)
@@ -166,6 +166,12 @@ def test_the_timeline_opens_a_task_and_saves_a_trace(page, two_nodes):
         page.get_by_role("button", name="Download").click()
     assert "nap" in [event["name"] for event in json.loads(saved.value.path().read_text())]
     canvas, middle = page.get_by_role("img", name="Timeline: 1 task"), {"x": 500, "y": 40}
+    picture = "canvas => canvas.toDataURL()"
+    whole = canvas.evaluate(picture)
+    canvas.drag_to(canvas, source_position=middle, target_position=middle | {"x": 600})
+    assert canvas.evaluate(picture) != whole
+    page.get_by_role("button", name="Zoom out").click()
+    assert canvas.evaluate(picture) == whole
     canvas.hover(position=middle)
     expect(page.get_by_role("tooltip")).to_contain_text("nap")
     canvas.click(position=middle)

@@ -103,6 +103,7 @@ def test_mesh_start_names_a_port_that_is_taken_and_leaves_nothing(machine, taken
     assert not machine.run_directories()
 
 
+@pytest.mark.slow
 def test_it_runs_by_itself_beside_a_cluster_that_has_none(machine):
     head = machine.start_head("--include-dashboard", "false")
     assert head["dashboard"] is None

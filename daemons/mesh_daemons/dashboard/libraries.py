@@ -24,7 +24,7 @@ def training_runs(cluster: State, offset: int, limit: int) -> dict[str, Any]:
     """Newest first, and without their curves."""
     keys = sorted(cluster.kv_keys("train"), reverse=True)
     runs = [_run(cluster, key) for key in keys[offset : offset + limit]]
-    rows = [run | {"history": []} for run in runs if run]
+    rows = [run | {"history": None} for run in runs if run]
     return {"rows": rows, "total": len(keys), "unreadable": len(runs) - len(rows)}
 
 

@@ -37,6 +37,9 @@ async function request(path, token) {
 
 /** Asks several questions at once: {path: query} gives {path: answer}. */
 export async function all(questions) {
-  const asked = Object.entries(questions).map(async ([path, query]) => [path, await get(path, query)]);
+  const asked = Object.entries(questions).map(async ([path, query]) => [
+    path,
+    await get(path, query),
+  ]);
   return Object.fromEntries(await Promise.all(asked));
 }

@@ -6,7 +6,10 @@ import { hideTooltip, showTooltip } from "./tooltip.js";
 
 const SIDE = 1000; // Of the drawing, which is stretched to fit.
 
-export function chart(series, { label, formatX = clock, formatY = figure, top, fromZero = true, binary }) {
+export function chart(
+  series,
+  { label, formatX = clock, formatY = figure, top, fromZero = true, binary },
+) {
   const points = series.flatMap((each) => each.points).filter(([, y]) => Number.isFinite(y));
   if (!points.length) return h(".chart.bare", "No samples yet");
   const [xs, ys] = [points.map(([x]) => x), points.map(([, y]) => y)];
@@ -30,7 +33,10 @@ export function chart(series, { label, formatX = clock, formatY = figure, top, f
   return h(
     ".chart",
     { role: "img", "aria-label": label },
-    h(".y", ticks.toReversed().map((tick) => h("span", formatY(tick)))),
+    h(
+      ".y",
+      ticks.toReversed().map((tick) => h("span", formatY(tick))),
+    ),
     h(
       ".plot",
       { onpointermove, onpointerleave: hideTooltip },
@@ -41,7 +47,10 @@ export function chart(series, { label, formatX = clock, formatY = figure, top, f
         series.toReversed().map((each) => curve(each, place, fromZero)),
       ),
     ),
-    h(".x", [...new Set([left, right])].map((x) => h("span", formatX(x)))),
+    h(
+      ".x",
+      [...new Set([left, right])].map((x) => h("span", formatX(x))),
+    ),
   );
 }
 

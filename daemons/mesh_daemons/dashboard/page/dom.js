@@ -14,7 +14,8 @@ export function h(selector, ...children) {
     if (value === undefined || value === null || value === false) continue;
     if (name === "class") classes.push(value);
     else if (name === "draw" || name.startsWith("on")) element.handlers[name] = value;
-    else if (name === "style") Object.entries(value).forEach((each) => element.style.setProperty(...each));
+    else if (name === "style")
+      Object.entries(value).forEach((each) => element.style.setProperty(...each));
     else element.setAttribute(name, value === true ? "" : value);
   }
   Object.assign(element, element.handlers);

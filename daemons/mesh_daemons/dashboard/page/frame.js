@@ -22,20 +22,41 @@ function switchTheme() {
   restoreTheme();
 }
 
-const brand = () => h("a.brand", { href: "#/" }, h("img", { src: "page/logo.svg", alt: "", width: 26, height: 26 }), "mesh");
-const tool = (name, label, onclick) => h("button", { onclick, title: label, "aria-label": label }, icon(name));
+const brand = () =>
+  h(
+    "a.brand",
+    { href: "#/" },
+    h("img", { src: "page/logo.svg", alt: "", width: 26, height: 26 }),
+    "mesh",
+  );
+const tool = (name, label, onclick) =>
+  h("button", { onclick, title: label, "aria-label": label }, icon(name));
 
 export function frame(route, pulse, problem, leave, content) {
-  const tallies = { waiting: ["warn", pulse?.latest?.queued], failures: ["bad", pulse?.latest?.failed] };
+  const tallies = {
+    waiting: ["warn", pulse?.latest?.queued],
+    failures: ["bad", pulse?.latest?.failed],
+  };
   const entry = (name) => {
     const [tone, n] = tallies[name] ?? [];
     const place = { href: `#/${name}`, "aria-current": name === route.view && "page" };
-    return h("a", place, icon(name), VIEWS[name].title, n > 0 && h("span.tally", { class: tone }, figure(n)));
+    return h(
+      "a",
+      place,
+      icon(name),
+      VIEWS[name].title,
+      n > 0 && h("span.tally", { class: tone }, figure(n)),
+    );
   };
   const menu = Object.entries(MENU).map(([group, names]) => [h("h2", group), names.map(entry)]);
-  const state = problem || pulse?.problem ? h("span.key.bad", "Not updating") : h("span.key.good", "Live");
+  const state =
+    problem || pulse?.problem ? h("span.key.bad", "Not updating") : h("span.key.good", "Live");
   const tools = [tool("theme", "Switch theme", switchTheme), tool("leave", "Log out", leave)];
-  return h(".frame", h("aside", brand(), h("nav", menu), h("footer", state, tools)), h("main", content));
+  return h(
+    ".frame",
+    h("aside", brand(), h("nav", menu), h("footer", state, tools)),
+    h("main", content),
+  );
 }
 
 export function loginForm(problem, enter) {
@@ -43,12 +64,26 @@ export function loginForm(problem, enter) {
     event.preventDefault();
     enter(event.target.querySelector("input").value);
   }
-  const field = { type: "password", placeholder: "Token", "aria-label": "Token", autocomplete: "off", required: true, autofocus: true };
+  const field = {
+    type: "password",
+    placeholder: "Token",
+    "aria-label": "Token",
+    autocomplete: "off",
+    required: true,
+    autofocus: true,
+  };
   const form = h(
     "form.card",
     { onsubmit },
     brand(),
-    h("p.faint", "Run ", h("code", "mesh-dashboard link"), " on the cluster's head and open the link, or paste what ", h("code", "mesh-dashboard token"), " prints."),
+    h(
+      "p.faint",
+      "Run ",
+      h("code", "mesh-dashboard link"),
+      " on the cluster's head and open the link, or paste what ",
+      h("code", "mesh-dashboard token"),
+      " prints.",
+    ),
     h("input", field),
     h("button.primary", "Log in"),
     problem && notice("bad", problem),

@@ -46,7 +46,11 @@ async function open() {
   const section = Object.hasOwn(VIEWS, route.view) ? VIEWS[route.view] : NOWHERE;
   const view = (route.id && section.detail) || section;
   let [data, problem] = [null, ""];
-  const draw = () => show(app, frame(route, pulse, problem, () => leave(), content(view, route, data, problem)));
+  const draw = () =>
+    show(
+      app,
+      frame(route, pulse, problem, () => leave(), content(view, route, data, problem)),
+    );
   document.title = `${section.title} · mesh`;
   const slow = setTimeout(() => mine === visit && draw(), app.querySelector("main") ? 200 : 0);
   while (mine === visit) {
@@ -65,8 +69,13 @@ async function open() {
 function content(view, route, data, problem) {
   const title = h("h1", (data && view.heading?.(data)) || view.title);
   if (!data) {
-    const failed = problem && card(null, null, empty("failures", "This cannot be shown", problem, "bad"));
-    return [h("header", title), h(".notices"), failed || h(".card.loading", { "aria-label": "Loading" })];
+    const failed =
+      problem && card(null, null, empty("failures", "This cannot be shown", problem, "bad"));
+    return [
+      h("header", title),
+      h(".notices"),
+      failed || h(".card.loading", { "aria-label": "Loading" }),
+    ];
   }
   const now = pulse?.time ?? Date.now() / 1000;
   const warning = problem ? `${problem} What is shown may be out of date.` : pulse?.problem;
@@ -88,14 +97,17 @@ function silentNodes(data) {
 async function pause(ms) {
   await new Promise((resolve) => setTimeout(resolve, ms));
   if (document.hidden) {
-    await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+    await new Promise((resolve) =>
+      document.addEventListener("visibilitychange", resolve, { once: true }),
+    );
   }
 }
 
 const NOWHERE = {
   title: "Not found",
   load: async () => ({}),
-  render: () => card(null, null, empty("search", "There is no such view", "Choose one from the menu.")),
+  render: () =>
+    card(null, null, empty("search", "There is no such view", "Choose one from the menu.")),
 };
 
 restoreTheme();

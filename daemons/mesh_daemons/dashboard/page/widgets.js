@@ -24,11 +24,15 @@ export const link = (text, path, query) => h("a", { href: to(path, query) }, tex
 /** An id as a link to its view. It is shortened to its node, and to the number that sets it apart. */
 export function idLink(view, id) {
   if (!id) return NOTHING;
-  const text = view === "nodes" ? id.slice(0, 8) : `${id.slice(0, 4)}…${view === "jobs" ? id.slice(-4) : id.slice(34, 40)}`;
+  const text =
+    view === "nodes"
+      ? id.slice(0, 8)
+      : `${id.slice(0, 4)}…${view === "jobs" ? id.slice(-4) : id.slice(34, 40)}`;
   return h("a.mono", { href: to(`${view}/${id}`), title: id }, text);
 }
 
-export const button = (name, text, path, query) => h("a.button", { href: to(path, query) }, icon(name), text);
+export const button = (name, text, path, query) =>
+  h("a.button", { href: to(path, query) }, icon(name), text);
 
 export function card(title, aside, ...content) {
   return h("section.card", title && h("header", h("h2", title), h(".row", aside)), content);
@@ -42,8 +46,15 @@ export function stat(label, value, note, path, tone) {
 }
 
 export function facts(entries) {
-  const given = Object.entries(entries).filter(([, value]) => (value || value === 0) && value !== NOTHING);
-  return h("dl.facts", given.map(([name, value]) => h("div", { class: name === "Id" && "long" }, h("dt", name), h("dd", value))));
+  const given = Object.entries(entries).filter(
+    ([, value]) => (value || value === 0) && value !== NOTHING,
+  );
+  return h(
+    "dl.facts",
+    given.map(([name, value]) =>
+      h("div", { class: name === "Id" && "long" }, h("dt", name), h("dd", value)),
+    ),
+  );
 }
 
 export function empty(name, title, hint, tone = "accent") {
@@ -52,11 +63,19 @@ export function empty(name, title, hint, tone = "accent") {
 
 export function notice(tone, ...content) {
   const mark = icon(tone === "bad" ? "failures" : "waiting");
-  return h(".notice", { class: tone, role: tone === "bad" ? "alert" : "status" }, mark, h("p", content));
+  return h(
+    ".notice",
+    { class: tone, role: tone === "bad" ? "alert" : "status" },
+    mark,
+    h("p", content),
+  );
 }
 
 export function unreadable(records) {
-  return records > 0 && notice("warn", `This version of mesh cannot read ${plural(records, "record")} here.`);
+  return (
+    records > 0 &&
+    notice("warn", `This version of mesh cannot read ${plural(records, "record")} here.`)
+  );
 }
 
 function bar(parts, total) {
@@ -68,13 +87,23 @@ function bar(parts, total) {
 export function meter(used, total, format = count, crowded = false) {
   if (!total) return NOTHING;
   const tone = crowded && used > 0.9 * total ? "bad" : "accent";
-  return h(".meter", h("span", format(used), h("span.faint", ` of ${format(total)}`)), bar([[tone, used]], total));
+  return h(
+    ".meter",
+    h("span", format(used), h("span.faint", ` of ${format(total)}`)),
+    bar([[tone, used]], total),
+  );
 }
 
 export function progress({ finished, failed, cancelled, running, pending }) {
   const total = sum([finished, failed, cancelled, running, pending]);
   if (!total) return h("span.faint", "No tasks");
-  const parts = [["good", finished], ["bad", failed], ["quiet", cancelled], ["busy", running], ["warn", pending]];
+  const parts = [
+    ["good", finished],
+    ["bad", failed],
+    ["quiet", cancelled],
+    ["busy", running],
+    ["warn", pending],
+  ];
   const done = h("span", count(finished), h("span.faint", ` of ${count(total)} finished`));
   const lost = failed > 0 && h("span.toned.bad", `${count(failed)} failed`);
   return h(".meter", h(".spread", done, lost), bar(parts, total));
@@ -84,9 +113,22 @@ export function progress({ finished, failed, cancelled, running, pending }) {
 export function table(columns, rows) {
   const each = Object.entries(columns).map(([name, cell]) => [...name.split("."), cell]);
   const cells = (tag, content) =>
-    h("tr", each.map((column) => h(tag, { class: column.length > 2 && column[1] }, content(column))));
+    h(
+      "tr",
+      each.map((column) => h(tag, { class: column.length > 2 && column[1] }, content(column))),
+    );
   const lines = rows.map((row) => cells("td", (column) => column.at(-1)(row) ?? NOTHING));
-  return h(".scroll", h("table", h("thead", cells("th", (column) => column[0])), h("tbody", lines)));
+  return h(
+    ".scroll",
+    h(
+      "table",
+      h(
+        "thead",
+        cells("th", (column) => column[0]),
+      ),
+      h("tbody", lines),
+    ),
+  );
 }
 
 /** One page of a listing, or `otherwise` if it has no rows at all. */
@@ -95,13 +137,19 @@ export function paged({ rows, total }, draw, otherwise, size = PAGE_ROWS) {
   const offset = Number(current().query.offset ?? 0);
   const step = (text, next, possible) =>
     possible ? h("a.button", { href: changed({ offset: next }) }, text) : h("span.button", text);
-  const range = rows.length ? `${count(offset + 1)}–${count(offset + rows.length)}` : "Past the last";
+  const range = rows.length
+    ? `${count(offset + 1)}–${count(offset + rows.length)}`
+    : "Past the last";
   const last = Math.floor((total - 1) / size) * size;
   const steps = [
     step("Previous", Math.min(Math.max(offset - size, 0), last), offset > 0),
     step("Next", offset + size, offset + size < total),
   ];
-  const pager = h(".pager.spread", h("span.faint", `${range} of ${count(total)}`), h(".row", steps));
+  const pager = h(
+    ".pager.spread",
+    h("span.faint", `${range} of ${count(total)}`),
+    h(".row", steps),
+  );
   return [draw(rows), (offset > 0 || total > size) && pager];
 }
 
@@ -109,22 +157,34 @@ export function paged({ rows, total }, draw, otherwise, size = PAGE_ROWS) {
 export function choices(parameter, options) {
   const chosen = current().query[parameter] ?? "";
   const choice = ([text, value]) =>
-    h("a", { href: changed({ [parameter]: value }), "aria-current": value === chosen && "true" }, text);
+    h(
+      "a",
+      { href: changed({ [parameter]: value }), "aria-current": value === chosen && "true" },
+      text,
+    );
   return h(".choices", Object.entries(options).map(choice));
 }
 
 const NARROWERS = {
-  job_id: "Job", node_id: "Node", actor_id: "Actor", task_id: "Task", parent_task_id: "Parent",
-  name: "Name", class_name: "Class", pid: "Process",
+  job_id: "Job",
+  node_id: "Node",
+  actor_id: "Actor",
+  task_id: "Task",
+  parent_task_id: "Parent",
+  name: "Name",
+  class_name: "Class",
+  pid: "Process",
 };
 
 /** A view's controls, and a button to drop each filter that a link has set. */
 export function filters(...controls) {
   const { query } = current();
-  const chips = Object.keys(NARROWERS).filter((name) => query[name]).map((name) => {
-    const value = query[name].length > 40 ? `${query[name].slice(0, 40)}…` : query[name];
-    const remove = { href: changed({ [name]: "" }), title: "Remove this filter" };
-    return h("a.button", remove, h("span.faint", NARROWERS[name]), value, h("span.faint", "✕"));
-  });
+  const chips = Object.keys(NARROWERS)
+    .filter((name) => query[name])
+    .map((name) => {
+      const value = query[name].length > 40 ? `${query[name].slice(0, 40)}…` : query[name];
+      const remove = { href: changed({ [name]: "" }), title: "Remove this filter" };
+      return h("a.button", remove, h("span.faint", NARROWERS[name]), value, h("span.faint", "✕"));
+    });
   return chips.length + controls.length > 0 && h(".row", controls, chips);
 }

@@ -1,7 +1,21 @@
 import { all, get } from "../api.js";
 import { h } from "../dom.js";
 import { amounts, count } from "../format.js";
-import { badge, body, button, card, choices, empty, facts, filters, idLink, link, notice, paged, table } from "../widgets.js";
+import {
+  badge,
+  body,
+  button,
+  card,
+  choices,
+  empty,
+  facts,
+  filters,
+  idLink,
+  link,
+  notice,
+  paged,
+  table,
+} from "../widgets.js";
 import { taskTable } from "./tasks.js";
 
 const COLUMNS = {
@@ -26,7 +40,16 @@ const detail = {
   heading: ({ actor }) => actor?.class_name,
   actions: (_, { id }) => button("logs", "Log", "logs", { actor_id: id }),
   render({ actor, tasks, why }, _, { now }) {
-    if (!actor) return card(null, null, empty("search", "This actor is not known", "The cluster keeps only its latest dead actors."));
+    if (!actor)
+      return card(
+        null,
+        null,
+        empty(
+          "search",
+          "This actor is not known",
+          "The cluster keeps only its latest dead actors.",
+        ),
+      );
     const known = facts({
       State: badge(actor.state),
       Name: actor.name,
@@ -43,19 +66,44 @@ const detail = {
       why && notice("warn", why),
       card(null, null, body(known)),
       actor.death_cause && card("Why it ended", null, body(h("pre", actor.death_cause))),
-      card("Calls", null, paged(tasks, (rows) => taskTable(rows, now), empty("tasks", "No calls", "Its unfinished and latest calls appear here."))),
+      card(
+        "Calls",
+        null,
+        paged(
+          tasks,
+          (rows) => taskTable(rows, now),
+          empty("tasks", "No calls", "Its unfinished and latest calls appear here."),
+        ),
+      ),
     ];
   },
 };
 
-const noActors = () => empty("actors", "No actors", ["Instances of a ", h("code", "@mesh.remote"), " class appear here."]);
+const noActors = () =>
+  empty("actors", "No actors", [
+    "Instances of a ",
+    h("code", "@mesh.remote"),
+    " class appear here.",
+  ]);
 
 export default {
   title: "Actors",
   detail,
   load: ({ query }) => all({ actors: query }),
   render: ({ actors }) => [
-    filters(choices("state", { All: "", Alive: "ALIVE", Pending: "PENDING_CREATION", Restarting: "RESTARTING", Dead: "DEAD" })),
-    card(null, null, paged(actors, (rows) => table(COLUMNS, rows), noActors())),
+    filters(
+      choices("state", {
+        All: "",
+        Alive: "ALIVE",
+        Pending: "PENDING_CREATION",
+        Restarting: "RESTARTING",
+        Dead: "DEAD",
+      }),
+    ),
+    card(
+      null,
+      null,
+      paged(actors, (rows) => table(COLUMNS, rows), noActors()),
+    ),
   ],
 };

@@ -3,7 +3,13 @@ import { h } from "../dom.js";
 import { moment } from "../format.js";
 import { card, empty, filters, idLink, link, paged } from "../widgets.js";
 
-export const noFailures = () => empty("fine", "No failures", "A task that fails for good appears here, with its traceback.", "good");
+export const noFailures = () =>
+  empty(
+    "fine",
+    "No failures",
+    "A task that fails for good appears here, with its traceback.",
+    "good",
+  );
 
 export function failureList(rows) {
   return rows.map((task) => {
@@ -20,5 +26,8 @@ export function failureList(rows) {
 export default {
   title: "Failures",
   load: ({ query }) => all({ failures: query }),
-  render: ({ failures }) => [filters(), card(null, null, paged(failures, failureList, noFailures()))],
+  render: ({ failures }) => [
+    filters(),
+    card(null, null, paged(failures, failureList, noFailures())),
+  ],
 };

@@ -15,7 +15,21 @@ import timeline from "./timeline.js";
 import train from "./train.js";
 import waiting from "./waiting.js";
 
-export const VIEWS = { actors, failures, jobs, logs, nodes, overview, serve, store, submitted, tasks, timeline, train, waiting };
+export const VIEWS = {
+  actors,
+  failures,
+  jobs,
+  logs,
+  nodes,
+  overview,
+  serve,
+  store,
+  submitted,
+  tasks,
+  timeline,
+  train,
+  waiting,
+};
 
 export const MENU = {
   Cluster: ["overview", "nodes", "store"],

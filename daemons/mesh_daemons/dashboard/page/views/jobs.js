@@ -1,14 +1,33 @@
 import { all } from "../api.js";
 import { h } from "../dom.js";
 import { count, duration, moment } from "../format.js";
-import { badge, body, button, card, empty, facts, idLink, link, paged, progress, table } from "../widgets.js";
+import {
+  badge,
+  body,
+  button,
+  card,
+  empty,
+  facts,
+  idLink,
+  link,
+  paged,
+  progress,
+  table,
+} from "../widgets.js";
 import { failureList } from "./failures.js";
 import { waitList } from "./waiting.js";
 
 export const noJobs = () =>
-  empty("jobs", "No jobs yet", ["Connect a program with ", h("code", "mesh.init()"), ", or run ", h("code", "mesh job submit"), "."]);
+  empty("jobs", "No jobs yet", [
+    "Connect a program with ",
+    h("code", "mesh.init()"),
+    ", or run ",
+    h("code", "mesh job submit"),
+    ".",
+  ]);
 
-export const took = (job, now) => duration((job.end_time ? job.end_time / 1000 : now) - job.start_time / 1000);
+export const took = (job, now) =>
+  duration((job.end_time ? job.end_time / 1000 : now) - job.start_time / 1000);
 const title = (job) => job.entrypoint || "Interactive session";
 
 export function jobTable(rows, now) {
@@ -34,7 +53,12 @@ const FUNCTION_COLUMNS = {
 const detail = {
   title: "Job",
   load: ({ id: job_id, query: { offset } }) =>
-    all({ jobs: { job_id }, progress: { job_id, offset }, waiting: { job_id, limit: 5 }, failures: { job_id, limit: 5 } }),
+    all({
+      jobs: { job_id },
+      progress: { job_id, offset },
+      waiting: { job_id, limit: 5 },
+      failures: { job_id, limit: 5 },
+    }),
   heading: ({ jobs }) => jobs.rows.map(title)[0],
   actions: (_, { id: job_id }) => [
     button("tasks", "Tasks", "tasks", { job_id }),
@@ -44,7 +68,12 @@ const detail = {
   ],
   render({ jobs, progress: functions, waiting, failures }, { id: job_id }, { now }) {
     const [job] = jobs.rows;
-    if (!job) return card(null, null, empty("search", "This job is not known", "The cluster keeps only its latest jobs."));
+    if (!job)
+      return card(
+        null,
+        null,
+        empty("search", "This job is not known", "The cluster keeps only its latest jobs."),
+      );
     const known = facts({
       Status: badge(job.status),
       Started: moment(job.start_time / 1000),
@@ -68,5 +97,10 @@ export default {
   title: "Jobs",
   detail,
   load: ({ query }) => all({ jobs: query }),
-  render: ({ jobs }, _, { now }) => card(null, null, paged(jobs, (rows) => jobTable(rows, now), noJobs())),
+  render: ({ jobs }, _, { now }) =>
+    card(
+      null,
+      null,
+      paged(jobs, (rows) => jobTable(rows, now), noJobs()),
+    ),
 };

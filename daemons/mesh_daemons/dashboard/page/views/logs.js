@@ -5,13 +5,20 @@ import { card, choices, empty, filters } from "../widgets.js";
 
 const LINES_KEPT = 3000; // In the page. Then the oldest go.
 const COLOUR_CODE = /\x1b\[[0-9;?]*[A-Za-z]/g;
-const GAP = { text: "Some lines are missing here: they came faster than they were read.", stream: 2 };
+const GAP = {
+  text: "Some lines are missing here: they came faster than they were read.",
+  stream: 2,
+};
 
 let sought = "";
 
 function lineOf({ time, source, pid, stream, text }) {
   const origin = time && h("span.faint", `${clock(time)} ${source ? `${source} ${pid}` : "mesh"}`);
-  const line = h("div", origin, h("span", { class: stream === 2 && "toned warn" }, text.replace(COLOUR_CODE, "")));
+  const line = h(
+    "div",
+    origin,
+    h("span", { class: stream === 2 && "toned warn" }, text.replace(COLOUR_CODE, "")),
+  );
   line.hidden = !matches(line);
   return line;
 }
@@ -24,7 +31,13 @@ function search(event) {
 }
 
 export const searchBox = () =>
-  h("input", { type: "search", placeholder: "Filter lines", "aria-label": "Filter lines", value: sought, oninput: search });
+  h("input", {
+    type: "search",
+    placeholder: "Filter lines",
+    "aria-label": "Filter lines",
+    value: sought,
+    oninput: search,
+  });
 
 /** Adds what has not been shown. It scrolls along only if the reader is at the end. */
 export function logPane({ key, unshown }) {
@@ -42,7 +55,11 @@ let readings = 0;
 /** What `logPane` needs, after `rows` more have been read. */
 export function reading(former, rows) {
   const unshown = [...(former?.unshown ?? []), ...rows].slice(-LINES_KEPT);
-  return { unshown, any: former?.any || rows.length > 0, key: former?.key ?? `log ${(readings += 1)}` };
+  return {
+    unshown,
+    any: former?.any || rows.length > 0,
+    key: former?.key ?? `log ${(readings += 1)}`,
+  };
 }
 
 export default {
@@ -55,6 +72,16 @@ export default {
   actions: searchBox,
   render: (data) => [
     filters(choices("stream", { Both: "", stdout: "1", stderr: "2" })),
-    card(null, null, data.any ? logPane(data) : empty("logs", "No output yet", "What tasks and actors print appears here as they print it.")),
+    card(
+      null,
+      null,
+      data.any
+        ? logPane(data)
+        : empty(
+            "logs",
+            "No output yet",
+            "What tasks and actors print appears here as they print it.",
+          ),
+    ),
   ],
 };

@@ -1,7 +1,22 @@
 import { all } from "../api.js";
 import { h } from "../dom.js";
 import { amount, bytes, count, duration, figure } from "../format.js";
-import { badge, body, button, card, choices, empty, facts, filters, idLink, link, meter, notice, paged, table } from "../widgets.js";
+import {
+  badge,
+  body,
+  button,
+  card,
+  choices,
+  empty,
+  facts,
+  filters,
+  idLink,
+  link,
+  meter,
+  notice,
+  paged,
+  table,
+} from "../widgets.js";
 import { memoryChart, resourceChart, storeChart } from "./usage.js";
 
 function state(node) {
@@ -17,12 +32,20 @@ function reserved(node, name) {
 }
 
 const columns = (rows) => ({
-  "Node.name": (node) => [idLink("nodes", node.node_id), node.is_head_node && h("span.faint", " head"), h(".faint.small", `${node.node_name} · ${node.node_ip}`)],
+  "Node.name": (node) => [
+    idLink("nodes", node.node_id),
+    node.is_head_node && h("span.faint", " head"),
+    h(".faint.small", `${node.node_name} · ${node.node_ip}`),
+  ],
   State: state,
   "CPUs reserved": (node) => reserved(node, "CPU"),
-  ...(rows.some((node) => node.resources_total.GPU) && { "GPUs reserved": (node) => reserved(node, "GPU") }),
-  "Machine's memory": ({ usage }) => usage && meter(usage.memory_used, usage.memory_total, bytes, true),
-  "Object store": ({ usage }) => usage && meter(usage.store_used, usage.store_capacity, bytes, true),
+  ...(rows.some((node) => node.resources_total.GPU) && {
+    "GPUs reserved": (node) => reserved(node, "GPU"),
+  }),
+  "Machine's memory": ({ usage }) =>
+    usage && meter(usage.memory_used, usage.memory_total, bytes, true),
+  "Object store": ({ usage }) =>
+    usage && meter(usage.store_used, usage.store_capacity, bytes, true),
   "Load.number": ({ usage }) => usage && count(usage.load_average),
   "Workers.number": ({ usage }) => usage && count(usage.workers),
   "Actors.number": ({ usage }) => usage && count(usage.actors),
@@ -39,12 +62,15 @@ const PROCESS_COLUMNS = {
   "Runs.name": work,
   Job: (worker) => idLink("jobs", worker.job_id),
   "For.number": (worker) => duration(worker.for_s || null),
-  Output: (worker) => worker.worker_type === "WORKER" && link("Log", "logs", { node_id: worker.node_id, pid: worker.pid }),
+  Output: (worker) =>
+    worker.worker_type === "WORKER" &&
+    link("Log", "logs", { node_id: worker.node_id, pid: worker.pid }),
 };
 
 const detail = {
   title: "Node",
-  load: ({ id: node_id, query: { offset } }) => all({ nodes: { node_id }, history: { node_id }, workers: { node_id, offset } }),
+  load: ({ id: node_id, query: { offset } }) =>
+    all({ nodes: { node_id }, history: { node_id }, workers: { node_id, offset } }),
   heading: ({ nodes }) => nodes.rows.map((node) => `Node ${node.node_id.slice(0, 8)}`)[0],
   actions: (_, { id: node_id }) => [
     button("tasks", "Tasks", "tasks", { node_id }),
@@ -53,7 +79,12 @@ const detail = {
   ],
   render({ nodes, history, workers }) {
     const [node] = nodes.rows;
-    if (!node) return card(null, null, empty("search", "This node is not known", "A node that joins again has a new id."));
+    if (!node)
+      return card(
+        null,
+        null,
+        empty("search", "This node is not known", "A node that joins again has a new id."),
+      );
     const known = facts({
       State: state(node),
       Machine: node.node_name,
@@ -61,9 +92,14 @@ const detail = {
       Role: node.is_head_node ? "Head" : "Worker",
       "Load average": node.usage && figure(node.usage.load_average),
       Id: h("span.mono", node.node_id),
-      Labels: Object.entries(node.labels).filter(([name]) => name !== "ray.io/node-id").map((pair) => pair.join("=")).join(", "),
+      Labels: Object.entries(node.labels)
+        .filter(([name]) => name !== "ray.io/node-id")
+        .map((pair) => pair.join("="))
+        .join(", "),
     });
-    const resources = Object.keys(node.resources_total).filter((name) => !/^node:|_group_/.test(name));
+    const resources = Object.keys(node.resources_total).filter(
+      (name) => !/^node:|_group_/.test(name),
+    );
     const alive = node.state === "ALIVE";
     const trouble = alive ? node.closed : node.state_message;
     return [
@@ -71,8 +107,20 @@ const detail = {
       card(null, null, body(known)),
       alive && [
         h(".grid", resourceChart(history), memoryChart(history), storeChart(history)),
-        card("Reserved now", null, body(facts(Object.fromEntries(resources.map((name) => [name, reserved(node, name)]))))),
-        card("Processes", null, paged(workers, (rows) => table(PROCESS_COLUMNS, rows), empty("nodes", "No processes", "Workers start when there is work."))),
+        card(
+          "Reserved now",
+          null,
+          body(facts(Object.fromEntries(resources.map((name) => [name, reserved(node, name)])))),
+        ),
+        card(
+          "Processes",
+          null,
+          paged(
+            workers,
+            (rows) => table(PROCESS_COLUMNS, rows),
+            empty("nodes", "No processes", "Workers start when there is work."),
+          ),
+        ),
       ],
     ];
   },
@@ -93,7 +141,8 @@ function scaling({ running, groups, problems }) {
   return card(["Autoscaler", status], null, troubles, table(GROUP_COLUMNS, groups));
 }
 
-const noNodes = () => empty("nodes", "No nodes", ["Add one with ", h("code", "mesh start --address"), "."]);
+const noNodes = () =>
+  empty("nodes", "No nodes", ["Add one with ", h("code", "mesh start --address"), "."]);
 
 export default {
   title: "Nodes",
@@ -101,7 +150,11 @@ export default {
   load: ({ query }) => all({ nodes: query, autoscaler: {} }),
   render: ({ nodes, autoscaler }) => [
     filters(choices("state", { All: "", Alive: "ALIVE", Dead: "DEAD" })),
-    card(null, null, paged(nodes, (rows) => table(columns(rows), rows), noNodes())),
+    card(
+      null,
+      null,
+      paged(nodes, (rows) => table(columns(rows), rows), noNodes()),
+    ),
     autoscaler && scaling(autoscaler),
   ],
 };

@@ -1,6 +1,6 @@
 import { all } from "../api.js";
 import { h } from "../dom.js";
-import { bytes, count, percent, plural } from "../format.js";
+import { bytes, count, percent } from "../format.js";
 import { card, choices, link, stat } from "../widgets.js";
 import { failureList, noFailures } from "./failures.js";
 import { jobTable, noJobs } from "./jobs.js";
@@ -11,27 +11,53 @@ const FEW = 3;
 
 function stats(now, silent) {
   const share = (used, total) => percent(total ? used / total : null);
-  const reserved = (name, used, total) => stat(name, `${count(used)} / ${count(total)}`, `${share(used, total)} reserved`, "nodes");
+  const reserved = (name, used, total) =>
+    stat(name, `${count(used)} / ${count(total)}`, `${share(used, total)} reserved`, "nodes");
   return h(
     ".grid.narrow",
-    stat("Nodes", count(now.nodes), silent ? `${count(silent)} silent` : "All answering", "nodes", silent > 0 && "warn"),
+    stat(
+      "Nodes",
+      count(now.nodes),
+      silent ? `${count(silent)} silent` : "All answering",
+      "nodes",
+      silent > 0 && "warn",
+    ),
     reserved("CPUs", now.cpu_used, now.cpu_total),
     now.gpu_total > 0 && reserved("GPUs", now.gpu_used, now.gpu_total),
     stat("Running tasks", count(now.running), `${count(now.pending)} waiting`, "tasks"),
-    stat("Finished tasks", count(now.finished), `${count(now.failed)} failed`, "tasks?state=FINISHED"),
-    stat("Actors", count(now.actors), `On ${plural(now.nodes, "node")}`, "actors"),
-    stat("Object store", bytes(now.store_used), `${share(now.store_used, now.store_capacity)} of ${bytes(now.store_capacity)}`, "store"),
+    stat(
+      "Finished tasks",
+      count(now.finished),
+      `${count(now.failed)} failed`,
+      "tasks?state=FINISHED",
+    ),
+    stat("Actors", count(now.actors), "On living nodes", "actors"),
+    stat(
+      "Object store",
+      bytes(now.store_used),
+      `${share(now.store_used, now.store_capacity)} of ${bytes(now.store_capacity)}`,
+      "store",
+    ),
   );
 }
 
 function some(title, path, { rows, total }, draw, otherwise) {
-  return card(title, total > rows.length && link(`All ${count(total)}`, path), total ? draw(rows) : otherwise());
+  return card(
+    title,
+    total > rows.length && link(`All ${count(total)}`, path),
+    total ? draw(rows) : otherwise(),
+  );
 }
 
 export default {
   title: "Overview",
   load: ({ query }) =>
-    all({ history: { seconds: query.seconds }, jobs: { limit: 5 }, waiting: { limit: FEW }, failures: { limit: FEW } }),
+    all({
+      history: { seconds: query.seconds },
+      jobs: { limit: 5 },
+      waiting: { limit: FEW },
+      failures: { limit: FEW },
+    }),
   actions: () => choices("seconds", { "5 min": "", "15 min": "900", "1 hour": "3600" }),
   render: ({ history, jobs, waiting, failures }, _, { latest, missing, now }) => [
     latest ? stats(latest, missing.length) : h("div"),

@@ -7,14 +7,20 @@ const NODES_NAMED = 4;
 
 function nodesOf({ replicas }) {
   const nodes = [...new Set(replicas.map((replica) => replica.node_id).filter(Boolean))];
-  const more = nodes.length > NODES_NAMED && h("span.faint", `and ${count(nodes.length - NODES_NAMED)} more`);
-  return h(".row", nodes.slice(0, NODES_NAMED).map((id) => idLink("nodes", id)), more);
+  const more =
+    nodes.length > NODES_NAMED && h("span.faint", `and ${count(nodes.length - NODES_NAMED)} more`);
+  return h(
+    ".row",
+    nodes.slice(0, NODES_NAMED).map((id) => idLink("nodes", id)),
+    more,
+  );
 }
 
 const DEPLOYMENT_COLUMNS = {
   "Deployment.name": ([name]) => h("b", name),
   Status: ([, each]) => badge(each.status),
-  "Replicas running.prose": ([, each]) => meter(each.replica_states.RUNNING ?? 0, each.target_replicas),
+  "Replicas running.prose": ([, each]) =>
+    meter(each.replica_states.RUNNING ?? 0, each.target_replicas),
   Nodes: ([, each]) => nodesOf(each),
 };
 const PROXY_COLUMNS = {
@@ -39,7 +45,11 @@ export default {
   load: () => all({ serve: {} }),
   render({ serve }) {
     const [applications, proxies] = [serve.applications, serve.proxies].map(Object.entries);
-    const none = empty("serve", "No applications", ["Deploy one with ", h("code", "serve.run(app)"), "."]);
+    const none = empty("serve", "No applications", [
+      "Deploy one with ",
+      h("code", "serve.run(app)"),
+      ".",
+    ]);
     return [
       unreadable(serve.unreadable),
       applications.length ? applications.map(application) : card(null, null, none),

@@ -28,12 +28,32 @@ const OBJECT_COLUMNS = {
 
 export default {
   title: "Object store",
-  load: ({ query: { offset } }) => all({ memory: { offset, limit: STORES }, history: { seconds: 900 } }),
+  load: ({ query: { offset } }) =>
+    all({ memory: { offset, limit: STORES }, history: { seconds: 900 } }),
   refreshMs: () => 5000, // Every node goes through all of its objects to answer.
   render: ({ memory: { stores, holders, largest }, history }) => [
-    h(".grid.wide", storeChart(history), card("Stores, fullest first", null, paged(stores, (rows) => table(STORE_COLUMNS, rows), null, STORES))),
+    h(
+      ".grid.wide",
+      storeChart(history),
+      card(
+        "Stores, fullest first",
+        null,
+        paged(stores, (rows) => table(STORE_COLUMNS, rows), null, STORES),
+      ),
+    ),
     holders.length
-      ? [card("Who holds the most", null, table(HOLDER_COLUMNS, holders)), card("Largest objects", null, table(OBJECT_COLUMNS, largest))]
-      : card(null, null, empty("store", "Nobody holds an object", "A value is kept for as long as a ref to it is.")),
+      ? [
+          card("Who holds the most", null, table(HOLDER_COLUMNS, holders)),
+          card("Largest objects", null, table(OBJECT_COLUMNS, largest)),
+        ]
+      : card(
+          null,
+          null,
+          empty(
+            "store",
+            "Nobody holds an object",
+            "A value is kept for as long as a ref to it is.",
+          ),
+        ),
   ],
 };

@@ -25,7 +25,14 @@ const detail = {
     const lines = `${former?.unfinished ?? ""}${job.log.text}`.split("\n");
     const isWhole = lines.at(-1).length > (job.log.ended ? 0 : LONGEST_LINE);
     const unfinished = isWhole ? "" : lines.pop();
-    return { job, unfinished, ...reading(former, lines.map((text) => ({ text }))) };
+    return {
+      job,
+      unfinished,
+      ...reading(
+        former,
+        lines.map((text) => ({ text })),
+      ),
+    };
   },
   heading: ({ job }) => job.submission_id,
   actions: searchBox,
@@ -44,16 +51,32 @@ const detail = {
     return [
       h(".notices", tone && notice(tone, job.message)),
       card(null, null, body(h("pre", job.entrypoint), known)),
-      card("Output", null, data.any ? logPane(data) : empty("logs", "No output yet", "What the command prints appears here.")),
+      card(
+        "Output",
+        null,
+        data.any
+          ? logPane(data)
+          : empty("logs", "No output yet", "What the command prints appears here."),
+      ),
     ];
   },
 };
 
-const none = () => empty("submitted", "No submitted jobs", ["Run a command on the cluster with ", h("code", "mesh job submit"), "."]);
+const none = () =>
+  empty("submitted", "No submitted jobs", [
+    "Run a command on the cluster with ",
+    h("code", "mesh job submit"),
+    ".",
+  ]);
 
 export default {
   title: "Submitted",
   detail,
   load: ({ query }) => all({ submissions: query }),
-  render: ({ submissions }, _, { now }) => card(null, null, paged(submissions, (rows) => table(columns(now), rows), none())),
+  render: ({ submissions }, _, { now }) =>
+    card(
+      null,
+      null,
+      paged(submissions, (rows) => table(columns(now), rows), none()),
+    ),
 };

@@ -1,16 +1,35 @@
 import { all } from "../api.js";
 import { h } from "../dom.js";
 import { amounts, duration, moment } from "../format.js";
-import { badge, body, button, card, choices, empty, facts, filters, idLink, link, notice, paged, table } from "../widgets.js";
+import {
+  badge,
+  body,
+  button,
+  card,
+  choices,
+  empty,
+  facts,
+  filters,
+  idLink,
+  link,
+  notice,
+  paged,
+  table,
+} from "../widgets.js";
 
 const STATES = {
   PENDING_ARGS_AVAIL: "Waiting for arguments",
   PENDING_NODE_ASSIGNMENT: "Waiting",
   SUBMITTED_TO_WORKER: "Queued at a worker",
 };
-const KINDS = { NORMAL_TASK: "Task", ACTOR_TASK: "Actor's call", ACTOR_CREATION_TASK: "Actor's constructor" };
+const KINDS = {
+  NORMAL_TASK: "Task",
+  ACTOR_TASK: "Actor's call",
+  ACTOR_CREATION_TASK: "Actor's constructor",
+};
 
-const state = (task) => (/CANCEL/.test(task.error_type ?? "") ? badge("CANCELLED") : badge(task.state, STATES[task.state]));
+const state = (task) =>
+  /CANCEL/.test(task.error_type ?? "") ? badge("CANCELLED") : badge(task.state, STATES[task.state]);
 
 function took({ start_time_ms: start, end_time_ms: end, state }, now) {
   if (!start || !(end || state === "RUNNING")) return null;
@@ -32,7 +51,13 @@ export function taskTable(rows, now) {
 
 function traceback(text) {
   const isRaised = (line) => /^[\w.]*(Error|Exception|Interrupt|Exit)\b/.test(line);
-  return h("pre", text.trimEnd().split("\n").map((line) => h("span", { class: isRaised(line) && "raised" }, `${line}\n`)));
+  return h(
+    "pre",
+    text
+      .trimEnd()
+      .split("\n")
+      .map((line) => h("span", { class: isRaised(line) && "raised" }, `${line}\n`)),
+  );
 }
 
 const detail = {
@@ -45,7 +70,16 @@ const detail = {
       task.start_time_ms > 0 && button("logs", "Log", "logs", { task_id: task.task_id }),
     ],
   render({ task }, _, { now }) {
-    if (!task) return card(null, null, empty("search", "This task is not known", "Nodes keep only their latest tasks, and only while they live."));
+    if (!task)
+      return card(
+        null,
+        null,
+        empty(
+          "search",
+          "This task is not known",
+          "Nodes keep only their latest tasks, and only while they live.",
+        ),
+      );
     const known = facts({
       State: state(task),
       Kind: KINDS[task.type],
@@ -73,7 +107,23 @@ export default {
   detail,
   load: ({ query }) => all({ tasks: query }),
   render: ({ tasks }, _, { now }) => [
-    filters(choices("state", { All: "", Running: "RUNNING", Waiting: "WAITING", Finished: "FINISHED", Failed: "FAILED" })),
-    card(null, null, paged(tasks, (rows) => taskTable(rows, now), empty("tasks", "No tasks", "Unfinished tasks and each node's latest appear here."))),
+    filters(
+      choices("state", {
+        All: "",
+        Running: "RUNNING",
+        Waiting: "WAITING",
+        Finished: "FINISHED",
+        Failed: "FAILED",
+      }),
+    ),
+    card(
+      null,
+      null,
+      paged(
+        tasks,
+        (rows) => taskTable(rows, now),
+        empty("tasks", "No tasks", "Unfinished tasks and each node's latest appear here."),
+      ),
+    ),
   ],
 };

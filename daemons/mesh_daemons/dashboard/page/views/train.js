@@ -2,22 +2,54 @@ import { all, get } from "../api.js";
 import { chart } from "../chart.js";
 import { h } from "../dom.js";
 import { amounts, count, duration, figure, moment } from "../format.js";
-import { badge, body, button, card, empty, facts, idLink, link, notice, paged, table, unreadable } from "../widgets.js";
+import {
+  badge,
+  body,
+  button,
+  card,
+  empty,
+  facts,
+  idLink,
+  link,
+  notice,
+  paged,
+  table,
+  unreadable,
+} from "../widgets.js";
 
 const RUNS = 10; // On a page.
 const TONES = ["accent", "good", "busy", "warn"];
 
 const took = (run) => duration(run.updated - run.started);
-const latest = (run) => Object.entries(run.metrics).slice(0, 3).map(([name, n]) => `${name} ${figure(n)}`).join(" · ");
+const latest = (run) =>
+  Object.entries(run.metrics)
+    .slice(0, 3)
+    .map(([name, n]) => `${name} ${figure(n)}`)
+    .join(" · ");
 
 function curves({ history, metrics, reports }) {
   const points = history.at(-1)?.[0] < reports ? [...history, [reports, 0, metrics]] : history;
   const names = [...new Set(points.flatMap(([, , numbers]) => Object.keys(numbers)))];
-  if (!names.length) return card(null, null, empty("train", "No reports yet", ["Numbers given to ", h("code", "train.report"), " are drawn here."]));
+  if (!names.length)
+    return card(
+      null,
+      null,
+      empty("train", "No reports yet", [
+        "Numbers given to ",
+        h("code", "train.report"),
+        " are drawn here.",
+      ]),
+    );
   const curve = (name, at) => {
-    const own = points.filter(([, , numbers]) => Object.hasOwn(numbers, name)).map(([report, , numbers]) => [report, numbers[name]]);
+    const own = points
+      .filter(([, , numbers]) => Object.hasOwn(numbers, name))
+      .map(([report, , numbers]) => [report, numbers[name]]);
     const series = [{ name, tone: TONES[at % TONES.length], points: own }];
-    const drawing = chart(series, { label: name, fromZero: false, formatX: (n) => `Report ${count(n)}` });
+    const drawing = chart(series, {
+      label: name,
+      fromZero: false,
+      formatX: (n) => `Report ${count(n)}`,
+    });
     return card(name, h("b", figure(own.at(-1)[1])), body(drawing));
   };
   return h(".grid", names.map(curve));
@@ -47,7 +79,12 @@ const detail = {
   heading: ({ run }) => run?.name,
   actions: ({ run }) => run && button("logs", "Log", "logs", { job_id: run.job }),
   render({ run }, { query: { offset = 0 } }) {
-    if (!run) return card(null, null, empty("search", "This run is not known", "The cluster keeps only its latest runs."));
+    if (!run)
+      return card(
+        null,
+        null,
+        empty("search", "This run is not known", "The cluster keeps only its latest runs."),
+      );
     const known = facts({
       State: badge(run.state),
       Job: idLink("jobs", run.job),
@@ -61,10 +98,18 @@ const detail = {
     const ranks = run.workers.map((worker, rank) => ({ ...worker, rank }));
     const workers = { rows: ranks.slice(+offset, +offset + RUNS), total: ranks.length };
     return [
-      run.detail && (run.state === "ERRORED" ? card("Why it failed", null, body(h("pre", run.detail))) : notice("warn", run.detail)),
+      run.detail &&
+        (run.state === "ERRORED"
+          ? card("Why it failed", null, body(h("pre", run.detail)))
+          : notice("warn", run.detail)),
       card(null, null, body(known)),
       curves(run),
-      ranks.length > 0 && card("Workers", null, paged(workers, (rows) => table(WORKER_COLUMNS, rows), null, RUNS)),
+      ranks.length > 0 &&
+        card(
+          "Workers",
+          null,
+          paged(workers, (rows) => table(WORKER_COLUMNS, rows), null, RUNS),
+        ),
     ];
   },
 };
@@ -78,7 +123,20 @@ export default {
   },
   render: ({ runs, newest }) => [
     unreadable(runs.unreadable),
-    card(null, null, paged(runs, (rows) => table(RUN_COLUMNS, rows), empty("train", "No training runs", ["Each ", h("code", "trainer.fit()"), " appears here, with its curves."]), RUNS)),
+    card(
+      null,
+      null,
+      paged(
+        runs,
+        (rows) => table(RUN_COLUMNS, rows),
+        empty("train", "No training runs", [
+          "Each ",
+          h("code", "trainer.fit()"),
+          " appears here, with its curves.",
+        ]),
+        RUNS,
+      ),
+    ),
     newest && [h("h2", "Curves of ", link(newest.name, `train/${newest.id}`)), curves(newest)],
   ],
 };

@@ -3,11 +3,20 @@ import { h } from "../dom.js";
 import { amounts, count } from "../format.js";
 import { badge, card, empty, filters, idLink, link, paged, table } from "../widgets.js";
 
-export const nothingWaits = () => empty("fine", "Nothing is waiting", "Work that cannot start appears here, with its reason.", "good");
+export const nothingWaits = () =>
+  empty(
+    "fine",
+    "Nothing is waiting",
+    "Work that cannot start appears here, with its reason.",
+    "good",
+  );
 
 export function waitList(rows, brief = false) {
   return rows.map((row) => {
-    const name = h("b", row.task_id ? link(row.name, `tasks/${row.task_id}`) : row.name || "Placement group");
+    const name = h(
+      "b",
+      row.task_id ? link(row.name, `tasks/${row.task_id}`) : row.name || "Placement group",
+    );
     return h(
       ".entry",
       h(".spread", h("span.cut", name), badge("PENDING", `${count(row.count)} waiting`)),
@@ -28,11 +37,16 @@ const GROUP_COLUMNS = {
 export default {
   title: "Waiting",
   load: ({ query }) => all({ waiting: query, groups: { state: "CREATED" } }),
-  actions: (_, { query }) => link("Every waiting task", "tasks", { state: "WAITING", job_id: query.job_id }),
+  actions: (_, { query }) =>
+    link("Every waiting task", "tasks", { state: "WAITING", job_id: query.job_id }),
   render: ({ waiting, groups }) => [
     filters(),
     card(null, null, paged(waiting, waitList, nothingWaits())),
     groups.total > 0 &&
-      card("Placement groups that hold resources", `${count(groups.rows.length)} of ${count(groups.total)}`, table(GROUP_COLUMNS, groups.rows)),
+      card(
+        "Placement groups that hold resources",
+        `${count(groups.rows.length)} of ${count(groups.total)}`,
+        table(GROUP_COLUMNS, groups.rows),
+      ),
   ],
 };
