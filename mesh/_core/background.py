@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import re
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mesh._core.connection import Connection
@@ -21,6 +22,8 @@ from mesh.exceptions import MeshError
 LINGER_S = 0.01
 CHORES_S = 0.1
 _MOST_DESCRIPTORS = 3
+# What could work a terminal, rather than be shown on it. Colours and tabs pass.
+_CONTROLS = r"\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0b-\x1a\x1c-\x1f\x7f-\x9f]"
 
 
 class Background:
@@ -130,9 +133,13 @@ class Background:
             stream = sys.stdout if output.stream == 1 else sys.stderr
             with contextlib.suppress(Exception):  # The user has closed it.
                 prefix = f"({output.source or 'mesh'})"
+                lines: Iterable[str] = output.lines
                 if stream.isatty():
+                    lines = (
+                        re.sub(_CONTROLS, lambda at: repr(at[0])[1:-1], each) for each in lines
+                    )
                     prefix = f"\x1b[{36 if output.source else 33}m{prefix}\x1b[0m"
-                text = "".join(f"{prefix} {line}\n" for line in output.lines)
+                text = "".join(f"{prefix} {line}\n" for line in lines)
                 encoding = getattr(stream, "encoding", None) or "utf-8"
                 stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
                 stream.flush()

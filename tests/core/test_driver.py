@@ -141,3 +141,13 @@ def test_a_signal_handler_may_use_mesh_while_get_waits(start, tmp_path):
         assert mesh.get(ref) == "outer"
     finally:
         signal.signal(signal.SIGUSR1, former)
+
+
+def test_a_workers_output_keeps_its_colours_but_cannot_work_the_terminal():
+    done = script(r"""
+        import sys, mesh
+        sys.stdout.isatty = lambda: True
+        with mesh.init("local"):
+            mesh.get(mesh.remote(print).remote("\x1b[31mred \x1b]0;title\x07"))
+    """)
+    assert "\x1b[31mred \\x1b]0;title\\x07" in done.stdout, done.stderr
