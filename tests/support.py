@@ -19,6 +19,7 @@ def until(condition, what="the condition holds", seconds=PATIENCE):
 
 def require(condition, reason):
     """Skips for users who lack something. In CI nothing may be lacking."""
+    __tracebackhide__ = True  # The skip is reported at the test.
     if not condition:
         if os.environ.get("CI"):
             pytest.fail(reason)

@@ -94,6 +94,7 @@ def test_a_stalled_download_is_given_up(provide):
 
 
 def test_archives_stay_inside_their_folder(provide, tmp_path):
+    require(hasattr(tarfile, "data_filter"), "tar files need Python 3.11.4 or later")
     with tarfile.open(tmp_path / "out.tar.gz", "w:gz") as archive:
         archive.addfile(tarfile.TarInfo("../stray"))
     for path in (tmp_path / "out.tar.gz", zipped(tmp_path / "out.zip", {"../stray": ""})):
