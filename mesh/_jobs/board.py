@@ -135,11 +135,16 @@ class Board:
             return {"status": records.STOPPED, "message": "The job was stopped."}
         if record["status"] == records.RUNNING:
             kind, text = "JOB_SUPERVISOR_ACTOR_DIED", "The job was cut short."
-        elif actor.get("cause_kind") == "RuntimeEnvSetupError":
+        elif self._constructor_error(record) == "RUNTIME_ENV_SETUP_FAILED":
             kind, text = "RUNTIME_ENV_SETUP_FAILURE", "The job's runtime_env could not be set up."
         else:
             kind, text = "JOB_SUPERVISOR_ACTOR_START_FAILURE", "The job could not start."
         return {"status": records.FAILED, "error_type": kind, "message": f"{text} {actor['cause']}"}
+
+    def _constructor_error(self, record: Record) -> str | None:
+        """An actor's constructor is the task that has its id."""
+        task = self._cluster.task(record["actor"])
+        return task["error_type"] if task else None
 
     def _explained(self, record: Record) -> Record:
         if record["status"] == records.PENDING:
