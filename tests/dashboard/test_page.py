@@ -195,6 +195,7 @@ def test_a_training_run_has_curves_even_if_it_diverges(page, tmp_path):
     assert line.count("L") == 2
 
 
+@pytest.mark.slow
 def test_a_serve_application_is_shown(page):
     @serve.deployment(num_replicas=2, ray_actor_options={"num_cpus": 0})
     class Ranker:
