@@ -173,12 +173,13 @@ class Submitter:
     ) -> tuple[tuple[Any, ...], dict[str, Any], tuple[bytes, ...], tuple[int | str, ...]]:
         positional, found = list(args), dict[int | str, bytes]()
         named: dict[Any, Any] = dict(kwargs)
-        for place, argument in (*enumerate(args), *kwargs.items()):
+        given: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
+        for place, argument in given:
             if isinstance(argument, ObjectRef):
                 value, stand_in = self._holds.private.get(argument._id), None
                 if type(value) is Value and len(value.data) <= COPIED_BYTES:
                     named[COPIED], stand_in = (*named.get(COPIED, ()), place), value.data
                 else:
                     found[place] = argument._publish()
-                (positional if isinstance(place, int) else named)[place] = stand_in  # type: ignore[index]
+                (positional if isinstance(place, int) else named)[place] = stand_in
         return tuple(positional), named, tuple(found.values()), tuple(found)

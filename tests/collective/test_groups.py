@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import mesh
-from mesh._wire import kernel
 from mesh import _lowlevel
+from mesh._wire import kernel
 from mesh.util import collective
 from mesh.util.collective import CollectiveError, CollectiveTimeoutError, MemberLostError, ReduceOp
 from tests.support import require, until

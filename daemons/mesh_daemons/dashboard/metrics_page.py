@@ -78,6 +78,7 @@ def _add_cell(
         return
     counts = list(itertools.accumulate(cell[:-1]))
     for bound, count in zip((*bounds, float("inf")), counts, strict=True):
-        family.add_sample(f"{family.name}_bucket", {**labels, "le": floatToGoString(bound)}, count)
+        most = floatToGoString(bound)  # type: ignore[no-untyped-call]
+        family.add_sample(f"{family.name}_bucket", {**labels, "le": most}, count)
     family.add_sample(f"{family.name}_count", labels, counts[-1])
     family.add_sample(f"{family.name}_sum", labels, cell[-1])

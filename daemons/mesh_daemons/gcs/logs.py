@@ -60,7 +60,7 @@ class Logs:
         self._saved_at = 0.0
         for _, record in sorted(desk.restore("logs").items()):
             passages = tuple(Passage(**passage) for passage in record["passages"])
-            self._keep(_Chunk(**record | {"passages": passages}))
+            self._keep(_Chunk(**record)._replace(passages=passages))
             self._is_new(record["node"], record["report"])
         for key, record in sorted(desk.restore("failures").items()):
             self._keep_failure(int.from_bytes(key), record["task"])

@@ -1,6 +1,7 @@
 """The autoscaler's desk at the GCS: its lease, its ledger, and its word to those who wait."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from mesh._wire import scaling as wire
@@ -31,7 +32,10 @@ class Scaling:
             wire.Report: self._on_report,
             wire.Resign: self._on_resign,
         }
-        self.verbs = {"autoscaler": self._describe, "request_resources": self._request}
+        self.verbs: dict[str, Callable[..., Any]] = {
+            "autoscaler": self._describe,
+            "request_resources": self._request,
+        }
 
     def _is_running(self) -> bool:
         return bool(self._record["holder"]) and self._desk.now - self._heard_at < wire.LEASE_S

@@ -86,7 +86,7 @@ class History:
 
     def _count(self, packed: bytes, outcome: int, count: int) -> None:
         options = self.options[packed]
-        names = self.counts[options.job] = self.counts.pop(options.job, None) or {}
+        names = self.counts[options.job] = self.counts.pop(options.job, {})
         key = (options.name, options.kind)
         if key not in names and len(names) >= NAMES_COUNTED:
             key = (OTHER_NAMES, options.kind)

@@ -177,7 +177,7 @@ class HolderRows:
             sent = task.plan.options.kind == CALL or self._has_worker(object_id, task.attempt)
             waiting = "SUBMITTED_TO_WORKER" if sent else "PENDING_NODE_ASSIGNMENT"
             row["task_status"] = "PENDING_ARGS_AVAIL" if task.missing > 0 else waiting
-            row["attempt_number"] += task.failures
+            row["attempt_number"] = 1 + task.failures
         return row
 
     def _has_worker(self, task: bytes, number: int) -> bool:

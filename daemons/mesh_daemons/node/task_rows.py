@@ -178,7 +178,7 @@ class TaskRows:
         """Rows of counts. The asker adds up those with the same job, name and type."""
         table, history = self._parts.tasks.table, self._history
         history.fold()
-        ended = [
+        ended: list[tuple[Any, ...]] = [
             (each, *key, *counts)
             for each, names in history.counts.items()
             if job in (b"", each)
