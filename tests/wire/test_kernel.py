@@ -1,9 +1,11 @@
 """mesh works on a Python that was built without memfds and pidfds, as conda's are."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -48,3 +50,10 @@ def test_a_spawned_process_leads_a_session(built_without, tmp_path):
         pid = kernel.spawn_in_new_session(command, streams)
     os.waitpid(pid, 0)
     assert (tmp_path / "output").read_text() == f"{pid}\n"
+
+
+def test_nothing_else_asks_python_for_them():
+    root = Path(__file__).parents[2]
+    direct = re.compile(r"\b(os|signal)\.(memfd_create|pidfd_|P_PIDFD)")
+    sources = [path for top in ("mesh", "daemons", "store") for path in (root / top).rglob("*.py")]
+    assert [path.name for path in sources if direct.search(path.read_text())] == ["kernel.py"]

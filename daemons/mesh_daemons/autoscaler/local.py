@@ -8,6 +8,7 @@ import psutil
 
 from mesh import _launch
 from mesh._cli.start import START_TIMEOUT_S, STOP_TIMEOUT_S
+from mesh._wire import kernel
 from mesh_daemons.autoscaler import command
 from mesh_daemons.autoscaler.config import Config
 from mesh_daemons.autoscaler.providers import Launch, ProviderError, Sighting
@@ -36,7 +37,7 @@ class Local:
         if (launcher := _launchers().get(instance)) is None:
             return
         with contextlib.suppress(ProcessLookupError):
-            pidfd = os.pidfd_open(launcher)
+            pidfd = kernel.pidfd_open(launcher)
             try:
                 _launch.send_signal(pidfd, "SIGTERM")
                 if not _launch.has_ended(pidfd, STOP_TIMEOUT_S):
