@@ -69,8 +69,9 @@ def python_names():
 
 
 def _preference(export):
-    path, _ = export
-    return path.startswith("mesh.air"), path.count("."), path
+    path, value = export
+    is_alias = path.rpartition(".")[2] != getattr(value, "__name__", None)
+    return is_alias, path.startswith("mesh.air"), path.count("."), path
 
 
 def _describe(path, value, homes):
@@ -182,7 +183,7 @@ def commands():
     scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
     modules = {name: target.partition(":")[0] for name, target in scripts.items()}
     modules["mesh"] = "mesh._cli.commands"
-    modules |= {f"mesh {name}": module for name, (module, _, _) in MOUNTED.items()}
+    modules |= {f"mesh {name}": module for name, (module, _) in MOUNTED.items()}
     return {
         f"Command: {name}": _command(
             name, typer.main.get_command(importlib.import_module(module).app)

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -60,3 +61,9 @@ def defined_in(module):
             case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
                 if name != "TYPE_CHECKING":
                     yield name
+
+
+def test_the_command_says_which_release_it_is():
+    said = subprocess.check_output([sys.executable, "-m", "mesh", "--version"], text=True)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert said == f"mesh {project['version']}\n"

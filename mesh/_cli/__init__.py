@@ -3,11 +3,11 @@
 import importlib
 import sys
 
-# Sub-commands that live elsewhere, as a typer `app`: its module, the extra it needs, and its help.
+# Sub-commands that live elsewhere, as a typer `app`: its module and its help.
 MOUNTED = {
-    "job": ("mesh._cli.job", "", "Submit, follow and stop jobs."),
-    "slurm": ("mesh._cli.slurm", "", "Run a command on a cluster made of a Slurm allocation."),
-    "serve": ("mesh.serve._cli", "serve", "Run, inspect and stop Serve applications."),
+    "job": ("mesh._cli.job", "Submit, follow and stop jobs."),
+    "slurm": ("mesh._cli.slurm", "Run a command on a cluster made of a Slurm allocation."),
+    "serve": ("mesh.serve._cli", "Run, inspect and stop Serve applications."),
 }
 
 
@@ -21,15 +21,8 @@ def main() -> None:
         from mesh._cli.commands import app
 
         terminal.run(app, "mesh")
-    module, extra, _ = MOUNTED[command]
     try:
-        app = importlib.import_module(module).app
-    except ModuleNotFoundError as error:
-        if not extra:
-            raise
-        terminal.fail(
-            f"mesh {command}",
-            f"needs mesh's {extra!r} extra, which is not installed ({error}). In mesh's checkout, "
-            f"run: pip install '.[{extra}]'",
-        )
+        app = importlib.import_module(MOUNTED[command][0]).app
+    except ModuleNotFoundError as error:  # It names the extra to install.
+        terminal.fail(f"mesh {command}", str(error))
     terminal.run(app, f"mesh {command}", sys.argv[2:])

@@ -2,6 +2,9 @@
 
 from typing import Annotated
 
+import typer
+
+import mesh
 from mesh._cli import MOUNTED, debug, doctor, logs, observe, start, status, terminal
 from mesh._cli.options import flag
 from mesh._wire.keys import load_secret
@@ -24,6 +27,21 @@ app.command()(debug.debug)
 app.command()(doctor.doctor)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"mesh {mesh.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def token(
     create: Annotated[bool, flag("--create", "Make this user's secret if there is none.")] = False,
@@ -37,5 +55,5 @@ def _listed_only() -> None:
 
 
 app.command("as-ray", help="Run a program written for Ray, unchanged.")(_listed_only)
-for _name, (_, _, _summary) in MOUNTED.items():
+for _name, (_, _summary) in MOUNTED.items():
     app.command(_name, help=_summary)(_listed_only)

@@ -4,10 +4,9 @@
 
 import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from mesh import _extras
+from mesh import _extras, _namesakes
 
 _extras.require("mesh.serve", "serve", "pydantic")  # What HTTP needs is checked by the proxy.
 
@@ -64,18 +63,7 @@ def _look_up(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-class _Package(ModuleType):
-    """Keeps `deployment` the decorator when the module of that name is imported."""
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if not (name == "deployment" and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return import_module, (__name__,)
-
-
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for good.
     __getattr__ = _look_up
 
-sys.modules[__name__].__class__ = _Package
+sys.modules[__name__].__class__ = _namesakes.Package  # For `deployment`.

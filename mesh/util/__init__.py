@@ -2,8 +2,9 @@
 
 import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+from mesh import _namesakes
 
 if TYPE_CHECKING:
     from mesh.util._cluster import get_node_ip_address, list_named_actors
@@ -74,18 +75,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-class _Package(ModuleType):
-    """Keeps `placement_group` the function when the module of that name is imported."""
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if not (name in _MODULE_OF and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return import_module, (__name__,)
-
-
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for good.
     __getattr__ = _look_up
 
-sys.modules[__name__].__class__ = _Package
+sys.modules[__name__].__class__ = _namesakes.Package  # For `placement_group`.

@@ -4,7 +4,7 @@ import time
 
 __all__ = ["disable_log_once_globally", "enable_periodic_logging", "log_once", "reset_log_once"]
 
-PERIOD_S = 60.0  # With periodic logging on, every key is new again after this long.
+_PERIOD_S = 60.0  # With periodic logging on, every key is new again after this long.
 
 
 class _Memory:
@@ -20,7 +20,7 @@ _memory = _Memory()
 
 def log_once(key: str) -> bool:
     """Return True the first time that this process asks about `key`."""
-    if _memory.periodic and time.monotonic() - _memory.since > PERIOD_S:
+    if _memory.periodic and time.monotonic() - _memory.since > _PERIOD_S:
         _memory.keys.clear()
         _memory.since = time.monotonic()
     if _memory.disabled or key in _memory.keys:

@@ -83,7 +83,7 @@ class _Lister(Generic[_Record]):
             )
         return [self._record._of(row, detail) for row in listing["rows"]]
 
-    def first(self, field: str, id: str, address: str | None, timeout: float) -> _Record | None:
+    def _first(self, field: str, id: str, address: str | None, timeout: float) -> _Record | None:
         """A silent node matters only if the record was not found elsewhere."""
         if not isinstance(id, str):
             raise _BadQuestion(f"An id is a hexadecimal str, not {type(id).__name__}.")
@@ -124,39 +124,39 @@ def get_task(
 ) -> TaskState | None:
     """The task with this id, or that makes this ref. None once it has left the history."""
     task_id = id.task_id().hex() if hasattr(id, "task_id") else id
-    return list_tasks.first("task_id", task_id, address, timeout)
+    return list_tasks._first("task_id", task_id, address, timeout)
 
 
 def get_actor(
     id: str, address: str | None = None, timeout: float = 30, _explain: bool = False
 ) -> ActorState | None:
-    return list_actors.first("actor_id", id, address, timeout)
+    return list_actors._first("actor_id", id, address, timeout)
 
 
 def get_node(
     id: str, address: str | None = None, timeout: float = 30, _explain: bool = False
 ) -> NodeState | None:
-    return list_nodes.first("node_id", id, address, timeout)
+    return list_nodes._first("node_id", id, address, timeout)
 
 
 def get_worker(
     id: str, address: str | None = None, timeout: float = 30, _explain: bool = False
 ) -> WorkerState | None:
-    return list_workers.first("worker_id", id, address, timeout)
+    return list_workers._first("worker_id", id, address, timeout)
 
 
 def get_placement_group(
     id: str, address: str | None = None, timeout: float = 30, _explain: bool = False
 ) -> PlacementGroupState | None:
-    return list_placement_groups.first("placement_group_id", id, address, timeout)
+    return list_placement_groups._first("placement_group_id", id, address, timeout)
 
 
 def get_job(
     id: str, address: str | None = None, timeout: float = 30, _explain: bool = False
 ) -> JobState | None:
     """By its job id or its submission id."""
-    found = list_jobs.first("job_id", id, address, timeout)
-    return found or list_jobs.first("submission_id", id, address, timeout)
+    found = list_jobs._first("job_id", id, address, timeout)
+    return found or list_jobs._first("submission_id", id, address, timeout)
 
 
 def get_objects(

@@ -8,6 +8,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+from mesh.job_submission import DriverInfo
+
 __all__ = [
     "ActorState",
     "DriverInfo",
@@ -138,13 +140,6 @@ class NodeState(StateSchema):
     labels: dict[str, str]
     start_time_ms: int | None = None
     end_time_ms: int | None = None
-
-
-@dataclass
-class DriverInfo:
-    id: str
-    node_ip_address: str
-    pid: str
 
 
 @dataclass
