@@ -6,7 +6,7 @@ import os
 from typing import cast
 
 from mesh._wire import kernel
-from mesh_store.limits import GRANULE_BYTES, MEMORY_SHARE
+from mesh_store.limits import GRANULE_BYTES
 
 _MADV_POPULATE_READ = 22  # Maps many pages at once. Older kernels refuse it, and take the faults.
 
@@ -49,26 +49,3 @@ def write_all(descriptor: int, data: memoryview, offset: int) -> None:
     done = 0
     while done < len(data):
         done += os.pwrite(descriptor, data[done:], offset + done)
-
-
-def default_capacity() -> int:
-    """A share of the machine's memory, or of the least limit of this process's cgroups."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
-    for path in _limit_files():
-        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
-            limits.append(int(file.read()))
-    return int(min(limits) * MEMORY_SHARE)
-
-
-def _limit_files() -> list[str]:
-    paths = []
-    with contextlib.suppress(OSError), open("/proc/self/cgroup") as groups:
-        for line in groups:
-            _, controllers, group = line.rstrip("/\n").split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            steps = group.split("/")
-            for depth in range(len(steps)):
-                paths.append("/".join(["/sys/fs/cgroup", controllers, *steps[: depth + 1], name]))
-    return paths

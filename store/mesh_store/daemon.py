@@ -9,12 +9,13 @@ from mesh._wire.keys import Keys, load_secret
 from mesh._wire.session import STORE
 from mesh_daemons.settings import StoreSettings
 from mesh_daemons.shell import lives
+from mesh_daemons.shell.cgroups import Allowance
 from mesh_daemons.shell.lives import Lifeline, StartError
 from mesh_daemons.shell.loop import Shell
-from mesh_store.arena import SharedArena, default_capacity
+from mesh_store.arena import SharedArena
 from mesh_store.devices import DiskOrder, StepAgain
 from mesh_store.disk import DiskWorkers, SpillFolder
-from mesh_store.limits import HEAP_KEPT_BYTES, IO_THREADS
+from mesh_store.limits import HEAP_KEPT_BYTES, IO_THREADS, MEMORY_SHARE
 from mesh_store.machine import Store
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
@@ -67,7 +68,7 @@ async def _life(settings: StoreSettings, farewell: lives.Farewell) -> Stop:
 
 def _make_arena(capacity: int | None) -> SharedArena:
     if capacity is None:
-        capacity = default_capacity()
+        capacity = int(Allowance().memory()[0] * MEMORY_SHARE)
     if capacity <= 0:
         raise StartError(f"the store's capacity must be above 0 bytes, not {capacity:,}")
     try:
