@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import sys
 import time
 from typing import Any, TextIO
 
@@ -74,7 +73,7 @@ def address_in(entry: bytes | None) -> str | None:
 
 def invitation(address: str, output: TextIO) -> str:
     """A login link for a person at a terminal or notebook. What may be a log gets no pass."""
-    if output.isatty() or "ipykernel" in sys.modules:
+    if output.isatty() or type(output).__module__.startswith("ipykernel."):
         return login_link(address)
     return f"http://{address} (`mesh-dashboard link` prints a link that logs you in)"
 
