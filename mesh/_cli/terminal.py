@@ -1,5 +1,6 @@
 """How every mesh command speaks: tables for people, JSON for scripts, one line for a failure."""
 
+import io
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -29,6 +30,8 @@ def run(app: typer.Typer, name: str, arguments: Sequence[str] | None = None) -> 
     """Exits with 0 for success, 1 for failure, and 2 for a command line that makes no sense."""
     from mesh._wire.client import RequestError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name=name)
     except (CommandError, OSError, RequestError, ValueError) as error:

@@ -123,6 +123,8 @@ def json_rows(opened: Opener, **options: Any) -> Iterator[Table]:
             advice = " Raise read_options=pyarrow.json.ReadOptions(block_size=...)."
         elif "unexpected field" in str(error) or "changed from" in str(error):
             advice = f" Types are inferred from the start of the file: see {EXPLICIT_SCHEMA}."
+        elif "Invalid JSON value" in str(error) or "NUMBER_ERROR" in str(error):
+            advice = " If it holds NaN or Infinity, which JSON lacks, write null in their place."
         raise ValueError(f"{str(error).rstrip('.')}.{advice}") from error
 
 

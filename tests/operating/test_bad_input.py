@@ -114,3 +114,12 @@ def test_each_fails_within_the_promised_ten_seconds(shared_machine, attempts, mi
 )
 def test_a_senseless_command_line_exits_with_2(shared_machine, flags, words):
     assert words in shared_machine.run("mesh", "start", *flags, code=2)
+
+
+def test_text_that_does_not_fit_the_locale_is_escaped(machine, tmp_path):
+    groups = "{cpu: {max_nodes: 1, resources: {CPU: 1}, labels: {city: Zürich}}}"
+    (path := tmp_path / "a.yaml").write_text(
+        f"{{version: 1, provider: {{type: local}}, groups: {groups}}}", "utf-8"
+    )
+    shown = machine.run("mesh-autoscaler", "check", "--config", str(path), PYTHONIOENCODING="ascii")
+    assert r"Z\xfcrich" in shown
