@@ -39,6 +39,10 @@ def indexed(task: bytes, index: int) -> bytes:
     return task[:TASK_BYTES] + index.to_bytes(_INDEX_BYTES)
 
 
+def index_of(object_id: bytes) -> int:
+    return int.from_bytes(object_id[TASK_BYTES:])
+
+
 def task_of(object_id: bytes) -> bytes:
     return object_id[:TASK_BYTES] + _FIRST_INDEX
 

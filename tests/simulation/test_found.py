@@ -1,5 +1,7 @@
 """One small scenario for each bug that the simulator, or writing it, has brought to light."""
 
+import itertools
+
 import pytest
 
 from mesh._wire.demand import Demand, to_shape
@@ -170,6 +172,25 @@ def test_an_actor_does_not_wait_for_the_reader_of_a_stream_whose_home(nodes, fat
         yield from scope.task((), (actor,), {"body": call_and_vanish}, demand=on(caller))
         yield 8.0
         assert (yield from scope.get(scope.call(actor))).kind == INLINE
+
+    play(home, program)
+
+
+@pytest.mark.parametrize("retry_has_passed_it", [False, True])
+def test_an_item_is_made_again_while_its_stream_still_runs(nodes, retry_has_passed_it):
+    home, other = join(nodes, 2)
+
+    def program(scope):
+        behaviour = {"items": 5, "size": 100_000}
+        options = {"returns": STREAMING, "backpressure": 1, "retries": 3, "demand": on(other)}
+        stream = yield from scope.task(behaviour=behaviour, **options)
+        item = yield from scope.next_item(stream, 1)
+        nodes.oracle.troubled.add(other.host.name)
+        for pair in itertools.permutations((home.host.name, other.host.name)):
+            nodes.world.cut_until[pair] = nodes.world.now + 30
+        if retry_has_passed_it:
+            yield 20.0
+        assert (yield from scope.get(item)).kind == STORED
 
     play(home, program)
 

@@ -1,4 +1,4 @@
-"""Finished tasks that are kept so that their lost results can be made again.
+"""Tasks that are kept so that their lost results can be made again.
 
 An entry lives while one of its results is held, or a kept task has one as an argument. It keeps its
 function and small arguments, but not the results of other tasks: those are made again in turn.
@@ -64,6 +64,12 @@ class Lineage:
         record = self._objects.records[object_id]
         record.tracked, record.rebuildable = True, entry.task.may_retry()
         entry.results.add(object_id)
+
+    def review(self, task: Task) -> None:
+        """After the task has used a retry, which may have been its last."""
+        if (entry := self._entries.get(task.submit.task)) is not None:
+            for object_id in entry.results & self._objects.records.keys():
+                self._track(entry, object_id)
 
     def maker(self, object_id: bytes) -> Task | None:
         entry = self._entries.get(ids.task_of(object_id))

@@ -291,7 +291,7 @@ class Manager(Machine):
 
     def _on_missing(self, _: bytes, missing: Missing) -> None:
         if missing.object.startswith(self._post.me):
-            self.parts.tasks.on_missing(missing.object)
+            self.parts.rebuilding.on_missing(missing.object)
         else:
             self.parts.fetching.locate(peers.Locate(missing.object))
 

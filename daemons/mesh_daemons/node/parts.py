@@ -13,6 +13,7 @@ from mesh_daemons.node.offers import Offers
 from mesh_daemons.node.plans import Plans
 from mesh_daemons.node.post import Post
 from mesh_daemons.node.queues import Queues
+from mesh_daemons.node.rebuilding import Rebuilding
 from mesh_daemons.node.relay import Relay
 from mesh_daemons.node.resources import Resources
 from mesh_daemons.node.routing import Routing
@@ -51,6 +52,7 @@ class Parts:
             post, cluster, objects, fetching, self.runner, self.routing, self.calls, self.chaining
         )
         self.stopping = Stopping(post, cluster, self.routing, self.calls, self.tasks)
+        self.rebuilding = Rebuilding(post, objects, self.tasks)
         self.creations = Creations(post, cluster, objects, self.plans, self.tasks, self.stopping)
         self.shortcuts = Shortcuts(
             post, self.plans, objects, self.sessions, self.hosting, self.runner, self.tasks

@@ -13,7 +13,7 @@ RECORD_BYTES = 1000
 class Task:
     __slots__ = (
         "attempt", "cancelled", "demand", "failures", "held", "missing", "number", "plan", "ran_on",
-        "restart", "setback", "submit", "sweep", "values",
+        "restart", "setback", "submit", "sweep", "values", "yielded",
     )  # fmt: skip
 
     def __init__(self, submit: Submit, plan: Plan, number: int) -> None:
@@ -31,6 +31,11 @@ class Task:
         self.ran_on: tuple[bytes, ...] = ()  # Where failed attempts may have left children.
         self.setback: tuple[bytes, Done] | None = None  # Its last failed attempt, and where.
         self.sweep: Abort | None = None  # After a recursive cancel: what cancels such children.
+        self.yielded = (0, 0)  # Of a stream: the attempt and position of the latest item.
+
+    def has_yielded(self, position: int) -> bool:
+        """Whether the attempt under way is past that item."""
+        return self.attempt == self.yielded[0] and 0 < position <= self.yielded[1]
 
     def may_retry(self) -> bool:
         return self.cancelled is None and not 0 <= self.plan.options.retries <= self.failures

@@ -38,9 +38,9 @@ from mesh_daemons.node.fetching import Fetching
 from mesh_daemons.node.history import History
 from mesh_daemons.node.hosting import Host
 from mesh_daemons.node.lineage import Lineage
-from mesh_daemons.node.objects import Objects, lost
+from mesh_daemons.node.objects import Objects
 from mesh_daemons.node.plans import Plan
-from mesh_daemons.node.post import Post, Reason
+from mesh_daemons.node.post import Missing, Post, Reason
 from mesh_daemons.node.records import RECORD_BYTES, Task
 from mesh_daemons.node.routing import Routing, relaxed
 from mesh_daemons.node.runner import Runner
@@ -74,7 +74,7 @@ class Tasks:
     ) -> None:
         self._post, self._cluster, self._objects, self._fetching = post, cluster, objects, fetching
         self._runner, self._routing, self._calls = runner, routing, calls
-        self._streams, self._lineage = Streams(objects), Lineage(objects)
+        self._streams, self.lineage = Streams(objects), Lineage(objects)
         self._chaining = chaining
         self.history = History()
         self.table: dict[bytes, Task] = {}
@@ -83,7 +83,7 @@ class Tasks:
         self._next_number = itertools.count().__next__
         self.children: dict[bytes, dict[bytes, None]] = {}
         self._delayed: list[tuple[float, int, Task]] = []
-        self._wanted: dict[bytes, list[bytes]] = {}  # Lost results of tasks that are running.
+        self.wanted: dict[bytes, list[bytes]] = {}  # Lost results of tasks that are running.
 
     def submit(self, submit: Submit, plan: Plan) -> tuple[bytes, ...]:
         """Returns the new objects, with one hold each for the submitter."""
@@ -225,7 +225,7 @@ class Tasks:
         if options.kind == TASK and not self._cluster.alone:
             records = self._objects.records
             values_now = [(each, records[each].value) for each in results if each in records]
-            self._lineage.keep(task, [each for each, v in values_now if v and v.kind == STORED])
+            self.lineage.keep(task, [each for each, v in values_now if v and v.kind == STORED])
         self._finish(task)
 
     def _on_setback(self, task: Task, done: Done) -> None:
@@ -244,6 +244,7 @@ class Tasks:
             task.failures += 1
         elif task.may_retry():
             task.failures += 1
+            self.lineage.review(task)
             self._retry(task)
         elif status == CRASHED:
             fault, tries = fault_in(done.values[0]), task.failures + 1
@@ -281,9 +282,9 @@ class Tasks:
         if options.kind == CREATION:
             self._post.send(self._post.me, Constructed(task_id, task.restart, b"", fault, final))
         else:
-            for object_id in (*task.plan.returns(task_id), *self._wanted.pop(task_id, ())):
+            for object_id in (*task.plan.returns(task_id), *self.wanted.pop(task_id, ())):
                 self._objects.resolve(object_id, error)
-            self._lineage.keep(task, [])  # A rebuild's failures count towards the next one.
+            self.lineage.keep(task, [])  # A rebuild's failures count towards the next one.
             self._streams.end(task_id, error)
         if options.kind == CALL:
             if fault and fault.kind == "ActorDiedError" and fault.actor == options.actor:
@@ -307,9 +308,9 @@ class Tasks:
             if not siblings:
                 del self.children[submit.parent]
         self._objects.release(task.held)
-        if self._wanted:
-            for object_id in self._wanted.pop(submit.task, ()):
-                self.on_missing(object_id)
+        if self.wanted:
+            for object_id in self.wanted.pop(submit.task, ()):
+                self._post.send(self._post.me, Missing(object_id))
 
     def on_yielded(self, node: bytes, yielded: Yielded) -> None:
         task = self.table.get(yielded.task)
@@ -319,8 +320,15 @@ class Tasks:
         stream = self._streams.table.get(yielded.task)
         repeated = stream is None or yielded.position <= stream.produced
         self._streams.add(yielded.task, yielded.position, yielded.value, node)
+        task.yielded = (task.attempt, yielded.position)
+        if (
+            yielded.value.kind == STORED
+            and task.plan.options.kind == TASK
+            and not self._cluster.alone
+        ):
+            self.lineage.keep(task, [ids.indexed(yielded.task, yielded.position)])
         if repeated:  # A retry or a rebuild, which no reader holds back; or the reader has gone.
-            read_on = stream is not None or yielded.task in self._wanted
+            read_on = stream is not None or yielded.task in self.wanted
             self._tell_producer(task, yielded.position if read_on else -1)
 
     def on_consumed(self, consumed: Consumed) -> None:
@@ -334,24 +342,9 @@ class Tasks:
             self._post.send(self.node_of(task), Consumed(task.submit.task, position, task.attempt))
 
     def on_freed(self, object_id: bytes) -> None:
-        self._lineage.on_freed(object_id)
+        self.lineage.on_freed(object_id)
         if self._streams.drop(object_id) and (task := self.table.get(object_id)) is not None:
             self._tell_producer(task, -1)
-
-    def on_missing(self, object_id: bytes) -> None:
-        record, task_id = self._objects.records.get(object_id), ids.task_of(object_id)
-        if record is None or record.value is not None:
-            return
-        maker = self._lineage.maker(object_id)
-        if task_id not in self.table:
-            if maker is None or not maker.may_retry():
-                self._objects.resolve(object_id, _beyond_rebuilding(object_id, maker))
-                return
-            # One level deeper, so that it never waits behind the tasks that wait for it.
-            submit = maker.submit._replace(depth=maker.submit.depth + 1, parent=b"")
-            maker.failures += 1
-            self.begin(submit, maker.plan, failures=maker.failures)
-        self._wanted.setdefault(task_id, []).append(object_id)
 
     def node_of(self, task: Task) -> bytes:
         if task.plan.options.kind == CALL:
@@ -378,15 +371,4 @@ class Tasks:
 
     def census(self) -> dict[str, int]:
         counts = {"tasks": len(self.table), "streams": len(self._streams.table)}
-        return counts | {"parents": len(self.children)} | self._lineage.census()
-
-
-def _beyond_rebuilding(object_id: bytes, maker: Task | None) -> Value:
-    if maker is None:
-        cause = (
-            "no copy is left, and no task can make it again (it was put, freed, made by an actor "
-            "or by a task with no retries left, or its lineage was dropped)"
-        )
-        return lost(object_id, cause)
-    cause = f"no copy is left, and the {maker.plan.title} that made it has no retries left"
-    return lost(object_id, cause, "ObjectReconstructionFailedError")
+        return counts | {"parents": len(self.children)} | self.lineage.census()
