@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 
 import pytest
 
@@ -17,6 +18,12 @@ def _own_secret():
         root = os.path.dirname(os.path.dirname(__file__))
         patch.syspath_prepend(root)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c():
+    """A shell starts a background job with SIGINT ignored, which its children would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module")
