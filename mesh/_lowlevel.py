@@ -29,7 +29,7 @@ __all__ = [
     "kv_put",
     "named_actors",
     "node_ip",
-    "on_ready",
+    "notifier",
     "on_shutdown",
     "register_serializer",
     "serve_as_actor",
@@ -104,9 +104,9 @@ def set_trace(frame: FrameType) -> None:
     set_trace(frame)
 
 
-def on_ready(ref: ObjectRef[Any], callback: Callable[[ObjectRef[Any]], object]) -> None:
-    """Calls back on the running event loop once `get` would not wait."""
-    state.require().futures.on_loop(ref, lambda: callback(ref))
+def notifier() -> Callable[[ObjectRef[Any], Callable[[], object]], None]:
+    """Gives `on_ready(ref, callback)`: the running loop calls back once `get` would not wait."""
+    return state.require().futures.notifier()
 
 
 def on_shutdown(callback: Callable[[], object]) -> None:

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mesh._core.connection import Connection
@@ -56,21 +57,36 @@ class Futures:
             loop().remove_reader(twin.fileno())
             twin.close()
 
-    def on_loop(self, ref: ObjectRef[Any], callback: Callable[[], object]) -> None:
-        """Calls back on the running loop once the value can be read."""
+    def notifier(self) -> Callable[[ObjectRef[Any], Callable[[], object]], None]:
+        """Gives a function that has the running loop call back once a ref's value can be read."""
         import asyncio
 
         loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        due: deque[Callable[[], object]] = deque()  # One step of the loop makes all these calls.
 
-        def arrived(_: object = ref) -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                here = threading.get_ident() == thread
-                (loop.call_soon if here else loop.call_soon_threadsafe)(callback)
+        def call_back() -> None:
+            try:
+                while due:
+                    due.popleft()()
+            finally:
+                if due:
+                    loop.call_soon(call_back)
 
-        if self.read_on(loop):
-            self._results.when_readable(ref._id, arrived)
-        else:
-            self._on_thread(ref, arrived)
+        def arrived(_: ObjectRef[Any], callback: Callable[[], object]) -> None:
+            try:
+                if threading.get_ident() != thread:
+                    loop.call_soon_threadsafe(callback)
+                    return
+                if not due:
+                    loop.call_soon(call_back)
+                due.append(callback)
+            except RuntimeError:  # The loop has closed.
+                pass
+
+        if not self.read_on(loop):
+            return lambda ref, callback: self._on_thread(ref, partial(arrived, ref, callback))
+        when_readable = self._results.when_readable
+        return lambda ref, callback: when_readable(ref._id, partial(arrived, ref, callback))
 
     def readable(self, ref: ObjectRef[Any]) -> Generator[Any, None, None]:
         if ref._id in self._results.values:

@@ -2,34 +2,42 @@
 
 import asyncio
 import json
+from collections.abc import Awaitable
+from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
-from mesh._lowlevel import on_ready
 from mesh._metrics import before_each_report
 from mesh.serve import _responses
 from mesh.serve._call import Call, Kind
+from mesh.serve._express import Express
 from mesh.serve._home import Home
 from mesh.serve._limits import CONNECTIONS, HELD_BODY_BYTES, WINDOW_BYTES
 from mesh.serve._logs import logger
 from mesh.serve._meters import RouteMeter, collect_proxy
+from mesh.serve._protocol import Connection
 from mesh.serve._relay import Client, RefusedError, relay
 from mesh.serve._specs import DeploymentID, WholeResponse
 
 _ASGI = {"version": "3.0", "spec_version": "2.4"}
-_NOTABLE = frozenset(
-    {
-        b"content-length",
-        b"transfer-encoding",
-        b"x-request-id",
-        b"x-forwarded-for",
-        b"x-forwarded-proto",
-        b"serve_multiplexed_model_id",
-        b"serve-multiplexed-model-id",
-    }
-)
+_OWN_PATHS = ("/-/healthz", "/-/routes")
+_FORWARDED = frozenset({b"x-forwarded-for", b"x-forwarded-proto"})
+_NOTABLE = _FORWARDED | {
+    b"content-length",
+    b"transfer-encoding",
+    b"x-request-id",
+    b"serve_multiplexed_model_id",
+    b"serve-multiplexed-model-id",
+}
+
+
+class _Route(NamedTuple):
+    stem: str
+    below: str
+    deployment: DeploymentID
+    meter: RouteMeter
 
 
 class Gateway:
@@ -39,7 +47,7 @@ class Gateway:
         self._timeout_s: float | None = options["request_timeout_s"]
         self._max_body_bytes: int = options["max_body_bytes"]
         self._routes: dict[str, DeploymentID] = {}
-        self._prefixes: list[tuple[str, str, DeploymentID, RouteMeter]] = []  # The longest first.
+        self._prefixes: list[_Route] = []  # The longest first.
         self._unrouted = RouteMeter("", "")
         self._held_bytes = 0
         self._trust_forwarder = ProxyHeadersMiddleware(_do_nothing)
@@ -50,23 +58,66 @@ class Gateway:
         self._routes = routes
         stems = sorted(((p.rstrip("/"), each) for p, each in routes.items()), reverse=True)
         self._prefixes = [
-            (stem, f"{stem}/", each, RouteMeter(each.app_name, stem or "/")) for stem, each in stems
+            _Route(stem, f"{stem}/", each, RouteMeter(each.app_name, stem or "/"))
+            for stem, each in stems
         ]
+
+    def take(self, connection: Connection, cycle: Any) -> bool:
+        """Sends on a request that has arrived whole. False if it needs more than that."""
+        scope, body = cycle.scope, bytes(cycle.body)
+        headers, route = _notable(scope), self._route(self._path_below_root(scope))
+        if (
+            route is None
+            or not _FORWARDED.isdisjoint(headers)
+            or len(connection.connections) > CONNECTIONS
+            or len(body) > min(self._max_body_bytes, HELD_BODY_BYTES - self._held_bytes)
+            or connection.transport.is_closing()
+        ):
+            return False
+        del scope["state"]
+        client = Client(cycle.receive, cycle.send, True, route.meter)
+        call = self._call(route, scope, self._identify(client, headers), body)
+        if body:
+            cycle.body.clear()
+            connection.flow.resume_reading()  # Or else nobody would see the client leave.
+            self._hold(len(body))
+            call.when_done(partial(self._hold, -len(body)))
+        call.router.submit(call)
+        Express(connection, cycle, client, call, self._timeout_s, partial(self._resume, connection))
+        return True
+
+    def _hold(self, length: int) -> None:
+        self._held_bytes += length
+
+    async def _resume(
+        self, connection: Connection, client: Client, call: Call, scope: dict[str, Any], *_: Any
+    ) -> None:
+        if connection.transport.is_closing():
+            self._home.loop.call_soon(_this_task().cancel)
+        await self._serve(connection, scope, client, self._exchange(call, client, None))
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         connection = scope.pop("state")["connection"]
-        client, began = Client(receive, send, scope["type"] == "http", self._unrouted), monotonic()
-        task = asyncio.current_task()
-        assert task is not None
+        client = Client(receive, send, scope["type"] == "http", self._unrouted)
+        if not (client.is_http and connection.transport.is_closing()):
+            handling = self._handle(scope, client, len(connection.connections))
+            await self._serve(connection, scope, client, handling)
+
+    async def _serve(
+        self,
+        connection: Connection,
+        scope: dict[str, Any],
+        client: Client,
+        handling: Awaitable[WholeResponse | None],
+    ) -> None:
         timer = None
         if client.is_http:
-            if connection.transport.is_closing():
-                return
-            connection.handler = task
+            connection.handler = task = _this_task()
             if self._timeout_s:
-                timer = self._home.loop.call_later(self._timeout_s, task.cancel)
+                left_s = client.began + self._timeout_s - monotonic()
+                timer = self._home.loop.call_later(left_s, task.cancel)
         try:
-            response = await self._handle(scope, client, len(connection.connections))
+            response = await handling
         except asyncio.CancelledError:  # The client has left, or the time is up.
             response = _responses.whole(408, b"The request timed out.")
         except RefusedError as refusal:
@@ -79,7 +130,7 @@ class Gateway:
             connection.handler = None
             if timer is not None:
                 timer.cancel()
-        client.meter.record(client.status if response is None else response[0], began)
+        client.record(client.status if response is None else response[0])
         if response is None:
             return
         if not client.answering:
@@ -96,19 +147,26 @@ class Gateway:
             response = _responses.whole(503, b"The server has too many connections.")
             response[1].append((b"connection", b"close"))
             return response
-        path = self._path_below_root(scope) if self._root_path else scope["path"]
-        if path in ("/-/healthz", "/-/routes"):
+        path = self._path_below_root(scope)
+        if (route := self._route(path)) is not None:
+            client.meter = route.meter
+            return await self._forward(route, scope, client)
+        if path in _OWN_PATHS:
             return self._about(path)
-        for stem, below, deployment, meter in self._prefixes:
-            if path.startswith(below) or path == stem:
-                client.meter = meter
-                scope["root_path"], scope["asgi"] = self._root_path + stem, _ASGI
-                return await self._forward(deployment, scope, client)
         raise RefusedError(404, f"Path {path!r} not found. /-/routes lists the routes.")
+
+    def _route(self, path: str) -> _Route | None:
+        if path not in _OWN_PATHS:
+            for route in self._prefixes:
+                if path.startswith(route.below) or path == route.stem:
+                    return route
+        return None
 
     def _path_below_root(self, scope: dict[str, Any]) -> str:
         """A reverse proxy may have taken the root path off, or not. ASGI wants it on."""
         root, path = self._root_path, scope["path"]
+        if not root:
+            return str(path)
         if path == root or path.startswith(f"{root}/"):
             return str(path[len(root) :] or "/")
         scope["path"], scope["raw_path"] = root + path, root.encode() + scope["raw_path"]
@@ -123,30 +181,37 @@ class Gateway:
         return _responses.whole(200, json.dumps(routes).encode(), _responses.JSON)
 
     async def _forward(
-        self, deployment: DeploymentID, scope: dict[str, Any], client: Client
+        self, route: _Route, scope: dict[str, Any], client: Client
     ) -> WholeResponse | None:
-        headers = {name: text for name, text in scope["headers"] if name in _NOTABLE}
-        name = self._home.request_ids.next()
-        client.request_id = headers.get(b"x-request-id") or name.encode()
-        model_id, length = b"", 0 if client.is_http else None
-        if headers:
-            model_id = headers.get(b"serve_multiplexed_model_id", b"")
-            model_id = headers.get(b"serve-multiplexed-model-id", model_id)
-            if client.is_http:
-                length = self._whole_length(headers)
-            if b"x-forwarded-for" in headers or b"x-forwarded-proto" in headers:
-                await self._trust_forwarder(scope, _do_nothing, _do_nothing)  # type: ignore[arg-type]
-        self._held_bytes += length or 0
+        names = self._identify(client, headers := _notable(scope))
+        length = self._whole_length(headers) if client.is_http else None
+        if not _FORWARDED.isdisjoint(headers):
+            await self._trust_forwarder(scope, _do_nothing, _do_nothing)  # type: ignore[arg-type]
+        self._hold(length or 0)
         try:
             body = None if length is None else await _read(client) if length else b""
-            router = self._home.routers.get(deployment) or self._home.router(deployment)
-            ids = client.request_id.decode("latin-1"), model_id.decode(errors="replace")
-            call = Call(router, Kind.HTTP, name, *ids, (scope, body), {})
+            call = self._call(route, scope, names, body)
+            call.router.submit(call)
             return await self._exchange(
                 call, client, self._max_body_bytes if body is None else None
             )
         finally:
-            self._held_bytes -= length or 0
+            self._hold(-(length or 0))
+
+    def _identify(self, client: Client, headers: dict[bytes, bytes]) -> tuple[str, str, str]:
+        """The names of the exchange, of the request, and of the model that it asks for."""
+        name = self._home.request_ids.next()
+        client.request_id = headers.get(b"x-request-id") or name.encode()
+        model_id = headers.get(b"serve_multiplexed_model_id", b"")
+        model_id = headers.get(b"serve-multiplexed-model-id", model_id)
+        return name, client.request_id.decode("latin-1"), model_id.decode(errors="replace")
+
+    def _call(
+        self, route: _Route, scope: dict[str, Any], names: tuple[str, str, str], body: bytes | None
+    ) -> Call:
+        scope["root_path"], scope["asgi"] = self._root_path + route.stem, _ASGI
+        router = self._home.routers.get(route.deployment) or self._home.router(route.deployment)
+        return Call(router, Kind.HTTP, *names, (scope, body), {})
 
     def _whole_length(self, headers: dict[bytes, bytes]) -> int | None:
         """The length of the body, or None if it is to be streamed."""
@@ -164,7 +229,6 @@ class Gateway:
     async def _exchange(
         self, call: Call, client: Client, push_bytes: int | None
     ) -> WholeResponse | None:
-        call.router.submit(call)
         complete = False
         try:
             await call.ended()
@@ -180,10 +244,20 @@ class Gateway:
                 _close(call, complete)
 
 
+def _notable(scope: dict[str, Any]) -> dict[bytes, bytes]:
+    return {name: text for name, text in scope["headers"] if name in _NOTABLE}
+
+
+def _this_task() -> asyncio.Task[Any]:
+    task = asyncio.current_task()
+    assert task is not None
+    return task
+
+
 def _close(call: Call, complete: bool) -> None:
     if not complete and (target := call.target) is not None:
         # If the answer is still on its way, the exchange may not exist yet: abort it afterwards.
-        on_ready(call.ref, lambda _: target.actor.abort.remote(call.method))
+        call.router.on_ready(call.ref, lambda: target.actor.abort.remote(call.method))
     if call.done:
         call.router.release(call)
     else:

@@ -1,11 +1,12 @@
 """The proxy's end of an exchange that does not fit in one call: see `_exchange`."""
 
 import asyncio
+from time import monotonic
 from typing import Any
 
 from mesh.serve._limits import STALLED_CLIENT_S
 from mesh.serve._meters import RouteMeter
-from mesh.serve._protocol import Cork
+from mesh.serve._protocol import answer_at_once
 from mesh.serve._specs import Message
 
 CLOSING_S = 5.0  # A WebSocket's handler has this long to end by itself once the client has left.
@@ -22,11 +23,13 @@ class RefusedError(Exception):
 class Client:
     """One request's way to and from its client."""
 
-    __slots__ = ("_receive", "_send", "answering", "is_http", "meter", "request_id", "status")
+    __slots__ = (
+        "_receive", "_send", "answering", "began", "is_http", "meter", "request_id", "status",
+    )  # fmt: skip
 
     def __init__(self, receive: Any, send: Any, is_http: bool, meter: RouteMeter) -> None:
         self._receive, self._send, self.is_http = receive, send, is_http
-        self.request_id = b""
+        self.request_id, self.began = b"", monotonic()
         self.answering = False
         self.meter, self.status = meter, 101  # Any answer but a WebSocket's acceptance sets it.
 
@@ -41,24 +44,28 @@ class Client:
             raise RefusedError(400, "The client left.")
         return message
 
+    def answer_at_once(self, status: int, headers: list[Any], body: bytes) -> bool:
+        return self.is_http and answer_at_once(
+            self._send.__self__, status, self._with_id(headers), body
+        )
+
     async def answer(self, status: int, headers: list[Any], body: bytes) -> None:
-        prefix = "" if self.is_http else "websocket."
-        self.answering = True
-        if self.request_id:
-            headers.append((b"x-request-id", self.request_id))
-        start = {"type": f"{prefix}http.response.start", "status": status, "headers": headers}
-        cork = Cork(self._send) if self.is_http else None
-        try:
-            await self._send(start)
-            await self._send({"type": f"{prefix}http.response.body", "body": body})
-        finally:
-            if cork is not None:
-                cork.pull()
+        if not self.answer_at_once(status, headers, body):
+            await self.forward(
+                {"type": "http.response.start", "status": status, "headers": headers}
+            )
+            await self.forward({"type": "http.response.body", "body": body})
+
+    def record(self, status: int) -> None:
+        self.meter.record(status, self.began)
+
+    def _with_id(self, headers: Any) -> list[Any]:
+        return [*headers, (b"x-request-id", self.request_id)] if self.request_id else [*headers]
 
     async def forward(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = int(message["status"])
-            message["headers"] = [*message.get("headers", ()), (b"x-request-id", self.request_id)]
+            message["headers"] = self._with_id(message.get("headers", ()))
         if not self.is_http and message["type"].startswith("http."):
             message["type"] = f"websocket.{message['type']}"
         self.answering = True

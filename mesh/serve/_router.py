@@ -18,13 +18,13 @@ import random
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from time import monotonic
 from typing import Any
 
 import mesh
-from mesh._lowlevel import on_ready
+from mesh._lowlevel import notifier
 from mesh.exceptions import ActorDiedError, ActorError, TaskError
 from mesh.serve._call import Call, Kind
 from mesh.serve._limits import QUEUED_REQUESTS, STREAM_AHEAD_ITEMS
@@ -74,6 +74,10 @@ class Router:
         self._requests = 0  # Queued, or at a replica.
         self._request_seconds = 0.0
         self._counted_at = self._measured_at = monotonic()
+
+    @cached_property
+    def on_ready(self) -> Callable[[Any, Callable[[], object]], None]:
+        return notifier()  # Not in the constructor, which any thread may call.
 
     def update(self, table: Table) -> None:
         known = {target.id: target for target in self._targets}
@@ -228,7 +232,7 @@ class Router:
         if call.kind is Kind.STREAM:
             self._spawn(self._open_stream(call))
             return
-        on_ready(call.ref, partial(self._on_answer, call))
+        self.on_ready(call.ref, partial(self._on_answer, call))
         if call.kind is Kind.REF:
             call.finish(call.ref)
 
@@ -237,9 +241,9 @@ class Router:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _on_answer(self, call: Call, ref: Any) -> None:
+    def _on_answer(self, call: Call) -> None:
         try:
-            value = mesh.get(ref)
+            value = mesh.get(call.ref)
         except Exception as error:
             self._on_error(call, error)
             return
@@ -262,7 +266,7 @@ class Router:
             self._on_refusal(call, verdict)
         else:
             call.finish(stream)
-            on_ready(stream.completed(), lambda _: self.release(call))
+            self.on_ready(stream.completed(), partial(self.release, call))
 
     def _on_refusal(self, call: Call, refusal: Refusal) -> None:
         assert call.target is not None

@@ -20,7 +20,7 @@ from websockets.sync.client import connect
 from mesh import serve
 from mesh.serve._limits import HEAD_BYTES, MIB, WINDOW_BYTES
 from tests.serve.helpers import light, read_until
-from tests.support import until
+from tests.support import PATIENCE, until
 
 
 @contextlib.asynccontextmanager
@@ -49,6 +49,11 @@ async def stamp(request, call_next):
 @api.get("/free")
 async def free(request: Request):
     return request.state.greeting
+
+
+@api.get("/header")
+async def header(request: Request):
+    return Response("text", headers=dict(request.query_params))
 
 
 @light(max_ongoing_requests=1, max_queued_requests=1)
@@ -285,7 +290,48 @@ def test_limits_on_bodies_and_heads(server):
         assert read_until(connection, b"\r\n").startswith(b"HTTP/1.1 400")
 
 
-@pytest.mark.parametrize("rest", [b"\r\n", b"transfer-encoding: chunked\r\n\r\n1\r\na\r\n"])
+def test_pipelined_requests_of_every_kind_are_answered_in_order(server):
+    requests = [
+        b"GET /api/free HTTP/1.1\r\n\r\n",
+        b"POST /plain/pass?end=! HTTP/1.1\r\ncontent-length: 4\r\n\r\nbody",
+        b"HEAD /plain/numpy HTTP/1.1\r\n\r\n",
+        b"GET /plain/absent HTTP/1.1\r\n\r\n",
+        b"GET /api/header HTTP/1.1\r\nconnection: close\r\n\r\n",
+    ]
+    for batches in ([b"".join(requests)], requests):
+        with server.connect() as connection:
+            for batch in batches:
+                connection.sendall(batch)
+                select.select([connection], [], [], PATIENCE)
+            answers = connection.makefile("rb").read().split(b"HTTP/1.1 ")[1:]
+        assert [(each[:3], each.partition(b"\r\n\r\n")[2]) for each in answers] == [
+            (b"200", b'"hello"'),
+            (b"200", b"body!"),
+            (b"200", b""),
+            (b"500", b"Internal Server Error"),
+            (b"200", b"text"),
+        ]
+
+
+def test_an_applications_headers_are_obeyed_and_never_split(server):
+    with server.connect(b"GET /api/free HTTP/1.1\r\n\r\n") as connection:
+        read_until(connection, b'"hello"')
+        connection.sendall(b"GET /api/header?connection=close HTTP/1.1\r\n\r\n")
+        assert connection.makefile("rb").read().endswith(b"text")
+    assert server.request("/api/header?a=caf%C3%A9")[2]["a"] == "café"
+    with server.connect(b"GET /api/header?a=1%0D%0Aset-cookie:%20b HTTP/1.1\r\n\r\n") as connection:
+        assert b"set-cookie" not in connection.makefile("rb").read()
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"\r\n",
+        b"transfer-encoding: chunked\r\n\r\n1\r\na\r\n",
+        b"content-length: 70000\r\n\r\n" + bytes(70_000),
+    ],
+    ids=["no body", "part of one", "a whole one"],
+)
 def test_a_client_that_leaves_cancels_its_work(server, rest):
     with server.connect(b"POST /plain/hang HTTP/1.1\r\nhost: a\r\n" + rest):
         until(lambda: state(server)["running"] == 1)
