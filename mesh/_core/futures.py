@@ -17,6 +17,7 @@ from mesh._core.getter import Getter
 from mesh._core.polling import twin_of
 from mesh._core.refs import ObjectRef
 from mesh._core.results import Results
+from mesh._core.vigil import Vigil
 from mesh._wire.values import STORED
 from mesh.exceptions import TaskError
 
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 class Futures:
     def __init__(self, connection: Connection, results: Results, getter: Getter) -> None:
         self._connection, self._results, self._getter = connection, results, getter
-        self._readers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._readers: weakref.WeakKeyDictionary[Any, Vigil | None] = weakref.WeakKeyDictionary()
         self._due: deque[Callable[[], None]] = deque()
         self._outstanding: set[object] = set()
         self._has_work = threading.Event()
@@ -36,23 +37,24 @@ class Futures:
         self._thread: threading.Thread | None = None
         connection.on_failure.append(self._has_work.set)
 
-    def read_on(self, loop: "asyncio.AbstractEventLoop") -> bool:
-        """Whether the loop can, and now does, read for the session."""
-        if (reads := self._readers.get(loop)) is not None:
-            return reads
+    def read_on(self, loop: "asyncio.AbstractEventLoop") -> Vigil | None:
+        """Has the loop read for the session from now on. None if it cannot."""
+        if loop in self._readers:
+            return self._readers[loop]
         self._connection.check()
         # A descriptor of its own, since the session may close while the loop is not running.
-        twin = twin_of(self._connection.ears)
+        twin, vigil = twin_of(self._connection.ears), Vigil()
         weakref.finalize(loop, twin.close).atexit = False
         try:
-            loop.add_reader(twin.fileno(), self._on_readable, weakref.ref(loop), twin)
+            loop.add_reader(twin.fileno(), self._on_readable, weakref.ref(loop), twin, vigil)
         except NotImplementedError:  # Windows's default loop.
-            self._readers[loop] = False
+            self._readers[loop] = None
         self._connection.socket.setblocking(True)  # uvloop undoes that for a socket's twin.
-        return self._readers.setdefault(loop, True)
+        return self._readers.setdefault(loop, vigil)
 
-    def _on_readable(self, loop: Callable[[], Any], twin: Any) -> None:
+    def _on_readable(self, loop: Callable[[], Any], twin: Any, vigil: Vigil) -> None:
         self._connection.poll()
+        vigil.note(loop(), sent=False)
         if self._connection.failure is not None:
             loop().remove_reader(twin.fileno())
             twin.close()
@@ -83,10 +85,14 @@ class Futures:
             except RuntimeError:  # The loop has closed.
                 pass
 
-        if not self.read_on(loop):
+        if (vigil := self.read_on(loop)) is None:
             return lambda ref, callback: self._on_thread(ref, partial(arrived, ref, callback))
-        when_readable = self._results.when_readable
-        return lambda ref, callback: when_readable(ref._id, partial(arrived, ref, callback))
+
+        def on_ready(ref: ObjectRef[Any], callback: Callable[[], object]) -> None:
+            self._results.when_readable(ref._id, partial(arrived, ref, callback))
+            vigil.note(loop, sent=True)
+
+        return on_ready
 
     def readable(self, ref: ObjectRef[Any]) -> Generator[Any, None, None]:
         if ref._id in self._results.values:
@@ -103,8 +109,9 @@ class Futures:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(_complete, future)
 
-        if self.read_on(loop):
+        if vigil := self.read_on(loop):
             self._results.when_readable(ref._id, arrived)
+            vigil.note(loop, sent=True)
         else:
             self._on_thread(ref, arrived)
         yield from future.__await__()

@@ -4,12 +4,12 @@ import contextlib
 from typing import get_args
 
 from mesh._wire import addresses, ids
+from mesh._wire.cgroups import Allowance
 from mesh._wire.events import SHELL, Stop
 from mesh._wire.keys import Keys, load_secret
 from mesh._wire.session import STORE
 from mesh_daemons.settings import StoreSettings
 from mesh_daemons.shell import lives
-from mesh_daemons.shell.cgroups import Allowance
 from mesh_daemons.shell.lives import Lifeline, StartError
 from mesh_daemons.shell.loop import Shell
 from mesh_store.arena import SharedArena
