@@ -1,6 +1,7 @@
 """The actor that holds one instance of a deployment. Each request is one call to it."""
 
 import asyncio
+import gc
 import inspect
 import os
 import pickle
@@ -26,6 +27,8 @@ from mesh.serve._threads import Threads
 
 QUIET_S = 0.25  # A draining replica stops when it has been idle for this long.
 DRAIN_POLL_S = 0.02
+# What requests in flight hold is not garbage, and should not set off a collection.
+OBJECTS_A_REQUEST, MOST_YOUNG_OBJECTS = 100, 10_000
 _CLIENT_LEFT = 499  # The status that is logged for it.
 _FAILURES = frozenset({"ERROR", *range(500, 600)})
 _GENERATORS = (GeneratorType, AsyncGeneratorType)
@@ -201,6 +204,8 @@ class Replica:
         home = _home.adopt(controller)
         for callee in spec.callees:
             await home.refresh(DeploymentID(callee, spec.id.app_name))
+        young = gc.get_threshold()[0] + OBJECTS_A_REQUEST * spec.max_ongoing_requests
+        gc.set_threshold(min(young, MOST_YOUNG_OBJECTS))
         definition, args, kwargs = _packing.load(spec.code)
         self._servable = await Servable.build(definition, args, kwargs, self._threads)
         place.servable_object = self._servable.instance
