@@ -10,6 +10,7 @@ overload  Requests arrive at a fixed rate, answered or not, at multiples of what
 
 import argparse
 import asyncio
+import gc
 import re
 import resource
 import socket
@@ -157,6 +158,7 @@ def overload(port, seconds):
         return 1000 * statistics.quantiles(latencies, n=100)[-1] if len(latencies) > 1 else 0
 
     serve.run(slow.bind())
+    gc.disable()  # This client's own pauses would count as the server's.
     capacity, percentiles, statuses = SLOTS / SERVICE_S, {}, set()
     print("load  offered/s  accepted/s  p99 accepted, ms  p99 refused, ms")
     for multiple in (0.5, 2, 5, 10):
