@@ -131,7 +131,7 @@ class Gateway:
             if timer is not None:
                 timer.cancel()
         client.record(client.status if response is None else response[0])
-        if response is None:
+        if response is None or (client.is_http and connection.transport.is_closing()):
             return
         if not client.answering:
             await client.answer(*response)
