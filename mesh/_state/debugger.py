@@ -1,6 +1,8 @@
 """pdb for a worker, which has no terminal: it talks to `mesh debug` through its node."""
 
+import contextlib
 import pdb
+import secrets
 import time
 from types import FrameType
 from typing import IO, TYPE_CHECKING, Any, cast
@@ -35,9 +37,11 @@ class _Terminal:
             return
         context = self._session.context
         execution = context.current()
-        self._number = self._session.connection.ask(
+        self._number = secrets.randbits(48) + 1  # Known even if a cancel interrupts the request.
+        self._session.connection.ask(
             b"",
             "breakpoint_open",
+            number=self._number,
             session=context.session,
             task_id=execution.run.submit.task.hex() if execution else "",
             name=execution.routine.options.name if execution else "A thread",
@@ -58,12 +62,13 @@ class _Terminal:
         """What is written goes out with the next poll."""
 
     def readline(self) -> str:
-        try:
-            while (line := self._say("command")) is None:
+        execution = self._session.context.current()
+        with contextlib.suppress(KeyboardInterrupt):  # A cancel's. pdb would only prompt again.
+            while execution is None or execution.fault is None:
+                if (line := self._say("command")) is not None:
+                    return f"{line}\n"
                 time.sleep(POLL_S)
-        except KeyboardInterrupt:  # The task is cancelled. pdb would only prompt again.
-            return "quit\n"
-        return f"{line}\n"
+        return "quit\n"
 
     def _say(self, wants: str) -> str | None:
         text, self._said = "".join(self._said)[-_SAID_AT_ONCE:], []
@@ -84,9 +89,13 @@ class _Debugger(pdb.Pdb):
         if frame is None or self._has_left_task(frame):
             self.clear_all_breaks()
             self.set_continue()
-        else:
+            return
+        try:
             self._terminal.open(frame)
             super().interaction(frame, traceback)
+        except BaseException:
+            self._terminal.close()
+            raise
 
     def _has_left_task(self, frame: FrameType) -> bool:
         runs_it = ("mesh._core.invoking", "mesh._core.executor", "mesh._core.concurrency")

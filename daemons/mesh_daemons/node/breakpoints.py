@@ -4,7 +4,6 @@ Both ends poll, through the links that they already have. So a debugger opens no
 holder of the cluster's secret reaches it.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +29,6 @@ class _Breakpoint:
 class Breakpoints:
     def __init__(self, post: Post, sessions: Sessions) -> None:
         self._post, self._sessions = post, sessions
-        self._numbers = itertools.count(1)
         self._table: dict[int, _Breakpoint] = {}
 
     def verbs(self) -> dict[str, Callable[..., Any]]:
@@ -50,16 +48,16 @@ class Breakpoints:
     def _is_attached(self, stop: _Breakpoint) -> bool:
         return bool(stop.debugger) and self._post.now - stop.heard_at < ATTACHED_S
 
-    def _open(self, session: bytes, task_id: str, name: str, place: str) -> int:
-        worker, number = self._sessions.by_id[session], next(self._numbers)
+    def _open(self, number: int, session: bytes, task_id: str, name: str, place: str) -> None:
+        worker = self._sessions.by_id[session]
         row = {"number": number, "job_id": worker.job.hex(), "pid": worker.pid}
         row |= {"task_id": task_id, "name": name, "place": place}
         self._table[number] = _Breakpoint(session, row)
-        return number
 
     def _say(self, number: int, text: str, wants: str) -> str | None:
         """From the worker, which wants a "command", "nothing" or to "close". Returns a command."""
-        stop = self._table[number]
+        if (stop := self._table.get(number)) is None:
+            return None
         stop.said = (stop.said + text)[-SAID_CHARACTERS:]
         stop.over = wants == "close"
         stop.prompting = wants == "command" and not stop.typed
