@@ -162,6 +162,9 @@ def wait(
     if len(set(ids)) < len(ids):
         raise ValueError("wait takes a list of unique refs, but one is given twice.")
     results = session.results
+    if len(ids) == 1 and fetch_local:
+        is_ready = ids[0] in results.values or results.wait_for(ids[0], deadline)
+        return (items[:], []) if is_ready else ([], items[:])
     chosen = results.first_ready(ids, num_returns, fetch_local)
     if len(chosen) < num_returns:
         results.wait(ids, num_returns, deadline, fetch_local)

@@ -1,4 +1,4 @@
-"""Runs an actor's calls side by side: on threads, or on an event loop for each concurrency group.
+"""Runs an async actor's calls side by side, on an event loop for each concurrency group.
 
 The node sends no more calls of a group than that group may run at once, so each starts on arrival.
 Only where some come by shortcuts may one have to wait here for another to end.
@@ -8,9 +8,7 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
-import queue
 import threading
-from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from time import perf_counter
 from types import CoroutineType
@@ -24,44 +22,6 @@ from mesh._core.invoking import Outcome, is_ahead
 from mesh._core.streams import DynamicObjectRefGenerator
 from mesh._core.submitter import Submitter
 from mesh._wire.tasks import CREATION, DYNAMIC, RETURNED, Run
-
-
-def serve_on_threads(executor: Executor, context: Context) -> None:
-    """A group has its own threads, started on demand, so thread-local state stays in it."""
-    groups: dict[str, tuple[queue.SimpleQueue[Execution], list[int]]] = {}
-    finished: deque[str] = deque()
-
-    def work(calls: queue.SimpleQueue[Execution]) -> None:
-        while True:
-            execution = calls.get()
-            context.concurrent.set(execution)
-            executor.execute(execution, finished.append)
-            context.concurrent.set(None)
-            del execution
-            if executor.inbox.runs:
-                dispatch()
-
-    def dispatch() -> None:
-        """Runs in whichever thread has read the socket, or has made room."""
-        with executor.lock:
-            while (execution := executor.begin_next()) is not None:
-                while finished:
-                    groups[finished.popleft()][1][0] += 1
-                group = execution.routine.options.group
-                calls, idle = groups.get(group) or groups.setdefault(
-                    group, (queue.SimpleQueue(), [0])
-                )
-                calls.put(execution)
-                if idle[0]:
-                    idle[0] -= 1
-                else:
-                    threading.Thread(
-                        target=work, args=(calls,), name="mesh-call", daemon=True
-                    ).start()
-
-    executor.inbox.on_arrival = dispatch
-    dispatch()
-    executor.wait_until_closed()
 
 
 def new_loop() -> asyncio.AbstractEventLoop:

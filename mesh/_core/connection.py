@@ -56,6 +56,7 @@ class Connection:
         self.on_failure: list[Callable[[], None]] = []
         self.diagnose: Callable[[], str] = lambda: ""
         self.unasked = 0  # Results that were requested in advance since the last read.
+        self.waits = 0  # That had to read or follow.
         # One lock for both: a finalizer or signal handler could take two in either order.
         self._encoder, self.sending = Encoder(), holds.lock
         self._unsent: list[bytes] = []  # One at most.
@@ -125,8 +126,10 @@ class Connection:
         me, reader, timeout_s = threading.get_ident(), self._reader, None
         if reader and reader.get(0) == me:
             return self._wait_within_a_wait(done, deadline)
+        is_new = True
         try:
             while not done():
+                self.waits, is_new = self.waits + is_new, False
                 if self.failure is not None:
                     self.check()
                 if deadline is not None:
@@ -286,6 +289,11 @@ class Connection:
         number = self.expect()
         self.send(Request(number, to, verb, arguments))
         return self.collect(number, deadline).result
+
+    def recheck(self) -> None:
+        """As `nudge`, but free in the thread that reads, which looks at them all anyway."""
+        if self._reader.get(0) != threading.get_ident():
+            self.nudge()
 
     def nudge(self) -> None:
         """Has every waiting thread's condition looked at again."""

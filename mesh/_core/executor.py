@@ -77,9 +77,6 @@ class Executor:
             return self.begin(run)
         return None
 
-    def wait_until_closed(self) -> None:
-        self._connection.wait(lambda: self.inbox.closed)
-
     def begin(self, run: Run) -> Execution:
         execution = Execution(run, self.invoking.routine(run.submit.options))
         key = (run.submit.task, run.attempt)

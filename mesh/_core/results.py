@@ -116,12 +116,12 @@ class Results:
 
     def wait_for(self, object_id: bytes, deadline: float | None) -> bool:
         """As `wait`, for one object. Most often it has been asked for, and no CPU is at stake."""
-        if deadline is None and self._context.sole is None:
+        if self._context.sole is None:
             with self._lock:
                 if is_coming := object_id in self.asked:
                     self.asked[object_id] = True
-            if is_coming:
-                return self._connection.wait(lambda: object_id not in self.asked)
+            if is_coming and self._connection.wait(lambda: object_id not in self.asked, deadline):
+                return True
         return self.wait((object_id,), None, deadline)
 
     def wait(

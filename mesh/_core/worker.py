@@ -89,13 +89,13 @@ def serve_runs(session: Session, executor: Executor) -> None:
 
         Loops(executor, session.context, session.futures, session.submitter).serve(run)
     elif style == THREADED:
-        from mesh._core.concurrency import serve_on_threads
+        from mesh._core.threads import Threads
 
         if session.context.is_driver:
             executor.execute(executor.begin(run))
         else:
             executor.execute_alone(run)
-        serve_on_threads(executor, session.context)
+        Threads(executor, session.context, session.connection).serve()
     else:
         while run is not None:
             executor.execute_alone(run)

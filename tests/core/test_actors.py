@@ -221,6 +221,23 @@ def test_threads_are_bounded_and_a_full_group_does_not_shut_out_another():
     assert len(set(get(waiting))) <= 3
 
 
+def test_a_call_that_blocks_after_many_short_ones_holds_up_no_other():
+    @mesh.remote(max_concurrency=2)
+    class Door:
+        def __init__(self):
+            self.opened = threading.Semaphore(0)
+
+        def visit(self, action=""):
+            return getattr(self.opened, action)() if action else None
+
+    door = Door.remote()
+    for _ in range(10):
+        for _ in range(200):
+            get(door.visit.remote())
+        waiting = door.visit.remote("acquire")
+        assert get([door.visit.remote("release"), waiting]) == [None, True]
+
+
 def test_a_queued_call_can_be_cancelled_and_pending_calls_limited(tmp_path):
     log = Log.options(max_pending_calls=3).remote()
     log.run.remote(until, (tmp_path / "open").exists)

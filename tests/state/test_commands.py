@@ -99,7 +99,7 @@ def test_a_breakpoint_says_that_it_waits_and_debug_attaches(nodes, outside):
     until(lambda: outside.breakpoints()["rows"])
     assert "waits at a breakpoint" in outside.why(ref.hex())
     assert state.get_task(ref).is_debugger_paused
-    until(lambda: "Run `mesh debug`" in outside.log(tail=1)["rows"][0]["text"])
+    until(lambda: "Run `mesh debug`" in str(outside.log(tail=1)["rows"]))
     assert "still waits" in command(nodes.address, "debug", typed="number += 1\n")[0]
     session = command(nodes.address, "debug", typed="p number * 2\nreturn\nnext\n")[0]
     assert "\n42\n" in session and "left the debugger" in session
