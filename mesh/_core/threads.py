@@ -1,8 +1,8 @@
 """Runs a threaded actor's calls. A group has its own threads, so thread-local state stays in it.
 
 Waking a thread costs more than a short call does. So a thread that has just run one *lingers*: it
-reads the socket itself, and keeps the next call. The serving thread stands back while others read in
-quick succession, for that or for results, and reads again as soon as they slow down.
+reads the socket itself, and keeps the next call. The serving thread stands back while others read
+in quick succession, for that or for results, and reads again as soon as they slow down.
 """
 
 import contextlib
