@@ -35,6 +35,7 @@ FULL_FOR_S = 0.1  # After a refusal, others are preferred for this long.
 UNREACHABLE_FOR_S = 1.0  # After a broken link, a replica gets nothing for this long.
 PATIENCE_S = 0.25  # A request waits at a full replica for this long before it is routed again.
 MODEL_PATIENCE_S = 1.0  # It waits this long for a replica that has its model, then takes any.
+TABLE_LAG_S = 10.0  # A replica that was asked for a model has it for this long, listed or not.
 LOOK_AHEAD = 64  # Queued requests that wait for their model, past which none is overtaken.
 RECHECK_S = 0.05
 
@@ -44,16 +45,29 @@ _NO_TABLE = Table((), 0, QUEUED_REQUESTS, {}, 0.0, "")
 class Target:
     """A replica, as one router sees it."""
 
-    __slots__ = ("actor", "actor_id", "full_until", "id", "load", "methods", "models", "shut_until")
+    __slots__ = (
+        "actor", "actor_id", "full_until", "id", "load", "methods", "models", "shut_until",
+        "unlisted",
+    )  # fmt: skip
 
     def __init__(self, entry: ReplicaEntry) -> None:
         self.id, self.actor_id, self.actor = entry.id, entry.actor_id, entry.actor
         self.models: set[str] = set()
+        self.unlisted: set[str] = set()  # Those of its models that no table has shown yet.
         self.load = 0
         self.full_until = self.shut_until = 0.0
         actor = entry.actor
         stream = actor.stream.options(_generator_backpressure_num_objects=STREAM_AHEAD_ITEMS)
         self.methods = (actor.call, stream, actor.http, actor.call)  # By `Kind`'s value.
+
+    def list_models(self, models: tuple[str, ...]) -> None:
+        self.unlisted.difference_update(models)
+        self.models = self.unlisted.union(models)
+
+    def forget_unless_listed(self, model_id: str) -> None:
+        if model_id in self.unlisted:
+            self.unlisted.remove(model_id)
+            self.models.remove(model_id)
 
 
 class Router:
@@ -83,8 +97,7 @@ class Router:
         known = {target.id: target for target in self._targets}
         self._targets = [known.get(entry.id) or Target(entry) for entry in table.replicas]
         for target, entry in zip(self._targets, table.replicas, strict=True):
-            # While it has requests, it may be loading models that the table does not show yet.
-            target.models = {*entry.models, *(target.models if target.load else ())}
+            target.list_models(entry.models)
         random.shuffle(self._targets)  # Or every router would break ties the same way.
         self.table = table
         self._pump()
@@ -136,13 +149,18 @@ class Router:
     def release(self, call: Call) -> None:
         """The call takes no more room at its replica."""
         if call.target is not None:
-            call.target.load -= 1
-            call.target = None
-            self._sent.remove(call)
+            self._leave(call, call.target)
             call.leave_parent()
             self._count(-1)
             if self._queue:
                 self._pump()
+
+    def _leave(self, call: Call, target: Target) -> None:
+        target.load -= 1
+        call.target = None
+        self._sent.remove(call)
+        if call.model_id in target.unlisted:
+            self.loop.call_later(TABLE_LAG_S, target.forget_unless_listed, call.model_id)
 
     def _count(self, change: int) -> float:
         now = monotonic()
@@ -227,8 +245,9 @@ class Router:
         call.target = target
         target.load += 1
         self._sent.add(call)
-        if call.model_id:
+        if call.model_id and call.model_id not in target.models:
             target.models.add(call.model_id)
+            target.unlisted.add(call.model_id)
         if call.kind is Kind.STREAM:
             self._spawn(self._open_stream(call))
             return
@@ -308,9 +327,8 @@ class Router:
             self.release(call)
             return
         assert call.target is not None
-        call.target.load -= 1
-        call.target = call.ref = None
-        self._sent.remove(call)
+        self._leave(call, call.target)
+        call.ref = None
         if self.table.unavailable:
             self._count(-1)
             call.finish(None, self._refusal(0))

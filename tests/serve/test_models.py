@@ -6,8 +6,10 @@ import os
 import pytest
 
 from mesh import serve
+from mesh.serve import _router
 from mesh.serve.exceptions import ServeError
 from tests.serve.helpers import light
+from tests.support import until
 
 
 def gather(*calls, **options):
@@ -149,3 +151,38 @@ def test_requests_go_to_their_model_and_batch_by_model(server):
             assert response.result()[0] == name
             places.add(response.result())
     assert len(places) == 4 and len({pid for _, pid in places}) == 2
+
+
+@light(num_replicas=2)
+class LoadsOnDemand:
+    @serve.multiplexed
+    async def load(self, model_id):
+        return model_id
+
+    async def __call__(self, loads):
+        if loads:
+            await self.load(serve.get_multiplexed_model_id())
+        return os.getpid()
+
+
+def test_a_table_that_lags_behind_a_replica_moves_no_model(server, monkeypatch):
+    monkeypatch.setattr(_router, "TABLE_LAG_S", 3600)
+    handle = serve.run(LoadsOnDemand.bind())
+
+    def place(name):
+        return handle.options(multiplexed_model_id=name).remote(False).result()
+
+    places = {name: place(name) for name in "abcdefgh"}
+    (response := handle.options(multiplexed_model_id="listed").remote(True)).result()
+    router = response._call.router
+    until(lambda: any(each.models for each in router.table.replicas), "a newer table has come")
+    assert {name: place(name) for name in "hfdbgeca"} == places
+
+
+def test_a_router_forgets_models_that_were_asked_for_and_never_loaded(server, monkeypatch):
+    monkeypatch.setattr(_router, "TABLE_LAG_S", 0)
+    handle = serve.run(LoadsOnDemand.bind())
+    for number in range(20):
+        (response := handle.options(multiplexed_model_id=str(number)).remote(False)).result()
+    targets = response._call.router._targets
+    until(lambda: not any(each.models for each in targets), "the ids are forgotten")
