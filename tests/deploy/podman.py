@@ -17,16 +17,30 @@ def podman(*arguments, check=True, **options):
 
 class Engine:
     def __init__(self, objects, folder):
-        self.objects, self.folder, self.pods = objects, folder, []
+        self.objects, self.folder = objects, folder
+        self._pods = {
+            (kind, name): Pod(self, name, each["spec"])
+            for (kind, name), each in objects.items()
+            if kind in ("Deployment", "StatefulSet")
+        }
+
+    def connect(self):
+        """Joins every pod to the network, before any runs.
+
+        Podman's bridge may take a new MAC address when a pod joins it. Pods that know the old one
+        then get no answer from its DNS server for up to half a minute.
+        """
         podman("network", "create", "--internal", NAME)
+        for pod in self._pods.values():
+            pod.connect()
 
     def start(self, kind, name):
-        self.pods.append(pod := Pod(self, name, self.objects[kind, name]["spec"]))
+        pod = self._pods[kind, name]
         pod.start()
         return pod
 
     def close(self):
-        for pod in self.pods:
+        for pod in self._pods.values():
             for container in pod.containers:
                 logs = podman("logs", "--tail=15", pod.id(container), check=False)
                 print(f"{pod.id(container)}:\n{logs.stdout}{logs.stderr}")
@@ -61,18 +75,21 @@ class Pod:
                 (path / name).write_text(text)
         return path
 
-    def start(self):
-        """The containers share a network and a host name, but no processes."""
+    def connect(self):
         services = [
             f"--network-alias={name}"
             for (kind, name), each in self._engine.objects.items()
             if kind == "Service" and each["spec"]["selector"].items() <= self._labels.items()
         ]
-        sandbox, user = self.id("sandbox"), self._spec["securityContext"]
+        sandbox = self.id("sandbox")
         podman(
             "run", "--detach", f"--name={sandbox}", f"--hostname={self._name}", f"--network={NAME}",
             *services, self._spec["containers"][0]["image"], "sleep", "infinity",
         )  # fmt: skip
+
+    def start(self):
+        """The containers share a network and a host name, but no processes."""
+        sandbox, user = self.id("sandbox"), self._spec["securityContext"]
         found = podman(
             "inspect", "-f", "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}", sandbox
         )

@@ -65,6 +65,7 @@ def image():
 def pods(tmp_path_factory):
     objects = render(f"--set=image={image()}")
     with contextlib.closing(Engine(objects, tmp_path_factory.mktemp("volumes"))) as engine:
+        engine.connect()
         node = engine.start("Deployment", "demo-nodes-fixed")
         until(lambda: node.passes("manager", "livenessProbe"), "the manager answers")
         assert not node.passes("manager", "readinessProbe"), "there is no GCS to join yet"
